@@ -5,7 +5,7 @@
 Both sides train the same network on the same normalised tensors, with the same batch size, number
 of steps, optimizer, schedule and precision, validate after each epoch and save their weights.
 Neither is charged for loading the data. They take turns, and on the CPU they have one thread and are
-timed in CPU time. It runs on the GPU if there is one, and then also tries `cuda_graph`.
+timed in CPU time. It runs on the GPU if there is one, and then also tries `cuda_graph: false`.
 """
 
 import argparse
@@ -87,7 +87,7 @@ def timed(trial: Callable[[], float]) -> tuple[float, float]:
 def compare(label: str, config: dict[str, Any], rounds: int) -> None:
     trials = {"DataLoader": partial(usual_trial, config), "Schuss": partial(our_trial, config)}
     if GPU:
-        trials["Schuss, cuda_graph"] = partial(our_trial, config | {"cuda_graph": True})
+        trials["Schuss, no graph"] = partial(our_trial, config | {"cuda_graph": False})
     # The first round loads the data and warms the caches.
     _, *results = [{name: timed(trial) for name, trial in trials.items()} for _ in range(rounds + 1)]
     for name in trials:

@@ -39,7 +39,7 @@ def train(config: Mapping[str, Any]) -> Generator[dict[str, float], None, None]:
     artifacts, checkpoints = (
         _folder(name) if workers.leads else None for name in ("ARTIFACTS", "CHECKPOINT")
     )
-    identity = settings.model_dump(mode="json", exclude={"epochs", "checkpoint_seconds"})
+    identity = settings.model_dump(mode="json", exclude={"epochs", "checkpoint_seconds", "cuda_graph"})
 
     progress = _Progress()
     checkpoint = workers.from_leader(_read_checkpoint(checkpoints))

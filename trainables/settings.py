@@ -79,7 +79,7 @@ class Settings(BaseModel):
 
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: bool = False
-    cuda_graph: bool = False
+    cuda_graph: bool | None = None
     checkpoint_seconds: NonNegative = 10.0
 
     @property

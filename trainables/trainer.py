@@ -11,6 +11,7 @@ from torch import Tensor
 from .catalogue import build_optimizer
 from .cuda_graph import Backpropagation, capture
 from .data import load_data
+from .factories import is_function_name
 from .mlp_gradients import MLPGradients
 from .models import build_network
 from .optimizers import NAG, Momentum
@@ -56,10 +57,18 @@ class Trainer:
         if settings.model.name == "mlp" and self.device.type == "cpu" and is_plain:
             self._mlp_gradients = MLPGradients(network, self._loss)
         self._graph: Backpropagation | None = None
-        if settings.cuda_graph and (
-            self.device.type != "cuda" or workers.count > 1 or isinstance(data.parts["train"], LoaderPart)
-        ):
+        self._uses_graph = self._chooses_graph()
+
+    def _chooses_graph(self) -> bool:
+        part, wanted = self.data.parts["train"], self.settings.cuda_graph
+        is_possible = (
+            self.device.type == "cuda" and self.workers.count == 1 and not isinstance(part, LoaderPart)
+        )
+        if wanted and not is_possible:
             raise ValueError("cuda_graph needs a GPU, one worker, and arrays or a Dataset as its data.")
+        # A graph repeats what the first batch did, so the Python in a user's model would stop running.
+        is_safe = not is_function_name(self.settings.model.name) and isinstance(part, TensorPart)
+        return is_possible and is_safe and not self.settings.compile if wanted is None else wanted
 
     def train_epoch(self, epoch: int) -> float:
         """Train the epoch, counted from 0, and return its mean loss: the only wait for the device."""
@@ -74,7 +83,7 @@ class Trainer:
         for step, (inputs, targets) in enumerate(batches, epoch * steps):
             if inputs.device.type != self.device.type:
                 inputs, targets = (tensor.to(self.device, non_blocking=True) for tensor in (inputs, targets))
-            if self.settings.cuda_graph and not self._graph:
+            if self._uses_graph and not self._graph:
                 self._graph = capture(self._backpropagate, self.network, inputs, targets)
             total.add_((self._graph or self._backpropagate)(inputs, targets), alpha=inputs.shape[0])
             samples += inputs.shape[0]

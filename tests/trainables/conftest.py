@@ -5,11 +5,6 @@ import pytest
 import torch
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
-
-
 @pytest.fixture(autouse=True)
 def bare_trial(request, tmp_path, monkeypatch):
     """A folder of its own, one thread, no GPU unless the test is for one, and none of a study's variables."""
