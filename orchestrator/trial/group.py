@@ -89,6 +89,7 @@ class Group:
             outcome.error = notes["error"]
 
     def _train(self, briefing: Briefing) -> None:
+        from ray.train.torch import TorchConfig
         from ray.train.v2.api.config import RunConfig, ScalingConfig
         from ray.train.v2.torch.torch_trainer import TorchTrainer
 
@@ -99,6 +100,8 @@ class Group:
                 TorchTrainer(
                     serve_as_member,
                     train_loop_config={"briefing": briefing},
+                    # NCCL refuses two workers on one GPU.
+                    torch_config=TorchConfig(backend="nccl" if plan.gpus >= 1 else "gloo"),
                     scaling_config=ScalingConfig(
                         num_workers=plan.workers,
                         use_gpu=plan.gpus > 0,

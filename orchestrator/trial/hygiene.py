@@ -40,7 +40,8 @@ class Baseline:
         self._threads = set(threading.enumerate())
         self._children = _children()
         self._torch_settings: tuple[Any, ...] | None = None
-        self._gpu_bytes: int | None = None
+        self._gpu_bytes = 0
+        self._most_gpu_bytes: int | None = None
 
     def note_torch(self, torch: ModuleType) -> None:
         self._torch_settings = self._torch_settings or _settings_of(torch)
@@ -61,14 +62,8 @@ class Baseline:
         torch = sys.modules.get("torch")
         if torch is None:
             return True
-        if torch.cuda.is_initialized():
-            gc.collect()
-            torch.cuda.empty_cache()
-            # What the first trial leaves is taken for cached data. Only growth is a leak.
-            held = sum(map(torch.cuda.memory_allocated, range(torch.cuda.device_count())))
-            self._gpu_bytes = held if self._gpu_bytes is None else self._gpu_bytes
-            if held > self._gpu_bytes + _GPU_LEAK_BYTES:
-                return False
+        if torch.cuda.is_initialized() and self._leaks_gpu_memory(torch):
+            return False
         if self._torch_settings:
             threads, dtype, has_gradients, precision, is_deterministic = self._torch_settings
             if _settings_of(torch) != self._torch_settings:
@@ -78,6 +73,20 @@ class Baseline:
                 torch.set_float32_matmul_precision(precision)
                 torch.use_deterministic_algorithms(is_deterministic)
         return True
+
+    def _leaks_gpu_memory(self, torch: ModuleType) -> bool:
+        # A collection takes longer than a small trial, so it runs only if there may be something to find.
+        if _gpu_bytes_held(torch) > self._gpu_bytes:
+            gc.collect()
+        torch.cuda.empty_cache()
+        self._gpu_bytes = _gpu_bytes_held(torch)
+        # What the first trial leaves is taken for cached data. Only growth is a leak.
+        self._most_gpu_bytes = self._most_gpu_bytes or self._gpu_bytes + _GPU_LEAK_BYTES
+        return self._gpu_bytes > self._most_gpu_bytes
+
+
+def _gpu_bytes_held(torch: ModuleType) -> int:
+    return sum(map(torch.cuda.memory_allocated, range(torch.cuda.device_count())))
 
 
 def _settings_of(torch: ModuleType) -> tuple[Any, ...]:
@@ -100,9 +109,19 @@ def _children() -> set[int]:
     return {child.pid for child in psutil.Process().children()} - {tracker}
 
 
-def take_gpu_usage() -> dict[str, float]:
+def _torch_on_gpu() -> ModuleType | None:
     torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
+    return torch if torch and torch.cuda.is_initialized() else None
+
+
+def wait_for_gpu() -> None:
+    """A kernel's fault is raised only at the next wait, which must not be the next trial's."""
+    if torch := _torch_on_gpu():
+        torch.cuda.synchronize()
+
+
+def take_gpu_usage() -> dict[str, float]:
+    if not (torch := _torch_on_gpu()):
         return {}
     devices = range(torch.cuda.device_count())
     peak = sum(map(torch.cuda.max_memory_allocated, devices))

@@ -78,6 +78,7 @@ class Runner:
             returned = None
             with suppress(StopTrial):
                 returned = user_code.call(trainable, reporter)
+            hygiene.wait_for_gpu()
             return reporter.conclude(returned)
         except BaseException as error:
             return Outcome("failed", error=_explain(error))
