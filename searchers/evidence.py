@@ -11,6 +11,8 @@ from schuss.searchers.parameters import Array
 from schuss.searchers.pareto import front, reference_point
 from schuss.searchers.warp import Warp
 
+_ALL_ROUND = 0.3  # what the objectives count for beside the one that limits a trial along a ray
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -43,6 +45,11 @@ class Evidence:
         """Has a value, and is known to meet the constraints."""
         return self.valued & (self.excesses <= 0).all(axis=1) if self.trials.excesses.size else self.valued
 
+    @cached_property
+    def warped(self) -> Array:
+        """The losses, each on the scale that the models see."""
+        return np.column_stack([Warp(column)(column) for column in self.losses.T])
+
     def ranking(self, rng: np.random.Generator) -> Rows:
         """All rows in order of merit: the feasible, the others by their excess, then those without a value.
 
@@ -51,12 +58,13 @@ class Evidence:
         """
         losses = self.losses[:, 0]
         if self.losses.shape[1] > 1:
-            warped = np.column_stack([Warp(column)(column) for column in self.losses.T])
-            among = warped[self.feasible if self.feasible.any() else self.valued]
+            among = self.warped[self.feasible if self.feasible.any() else self.valued]
             best = among[front(among)]
             corner = reference_point(best)
             ray = np.abs(rng.standard_normal(len(corner))) * (corner - best.min(axis=0))
-            losses = np.where(self.valued, ((warped - corner) / ray).max(axis=1), np.inf)
+            gaps = self.warped - corner
+            reach = (gaps / ray).max(axis=1) + _ALL_ROUND * gaps.mean(axis=1) / ray.mean()
+            losses = np.where(self.valued, reach, np.inf)
         order = np.argsort(losses, kind="stable")
         if self.trials.excesses.size:
             shares = np.nan_to_num(self.excesses, nan=1e150, posinf=1e150).clip(0).T

@@ -100,15 +100,12 @@ class _Acquisition:
         self._log_cost = log_cost_model(problem.features, evidence.trials)
         believed = np.column_stack([model.believed for model in self._models])[feasible]
         self._best = believed[:, 0].min() if len(believed) else None
-        self._features, self._tether = problem.features, 0.0
+        self._features, self._tether, self._daring = problem.features, 0.0, 1 - advice.thrift
         if len(self._models) == 1 and len(believed):
             self._tether = _TETHER * advice.faith
             self._leader = problem.features(points[feasible][[believed[:, 0].argmin()]])
         elif len(believed):
-            rows = pareto.front(believed)
-            corner = pareto.reference_point(believed[rows])
-            rows = rows[pareto.crowding_order(believed[rows], 32)]
-            self._boxes = pareto.open_boxes(believed[rows], corner)
+            self._boxes = pareto.room_to_gain(believed)
 
     def __call__(self, points: Array) -> Array:
         scores = np.zeros(len(points)) - _COST * self._log_cost(points)
@@ -120,7 +117,8 @@ class _Acquisition:
         if self._tether:
             scores -= self._tether * ((self._features(points) - self._leader) ** 2).sum(axis=1)
         if len(self._models) == 1:
-            return scores + log_expected_improvement(*self._models[0].predict(points), self._best)
+            mean, spread = self._models[0].predict(points)
+            return scores + log_expected_improvement(mean, self._daring * spread, self._best)
         means, spreads = np.array([model.predict(points) for model in self._models]).transpose(1, 2, 0)
         return scores + log_expected_hypervolume_gain(means, spreads, *self._boxes)
 

@@ -31,6 +31,7 @@ class Hint(ABC):
     explains: float  # the share of the losses' variance that it accounts for when it is right
     pull = 1.5  # what a unit of its score counts for against spreading out the first trials
     leeway = 0.4  # how far the trials may move its weight in a Gaussian process
+    thrift = 0.0  # the share of GP-EI's exploring that it spares when it is right
     log_lengths: Array | None = None  # the length scales that it expects
 
     @abstractmethod
@@ -59,7 +60,8 @@ class Belief(Hint):
         for name, value in space.guesses.items():
             self.favourites[0, space.columns[name]] = space.parameters[name].to_unit(value)
         self._ordered = features.ordered
-        self.explains = 0.5 * len(space.guesses) / len(space.parameters)
+        share = len(space.guesses) / len(space.parameters)
+        self.explains, self.thrift = 0.5 * share, 0.4 * share
 
     def scores(self, points: Array) -> Array:
         gaps = np.abs(points - self.favourites)
@@ -102,6 +104,7 @@ class Advice:
         self.weights = trust / max(trust.sum(), 1.0)
         pairs = list(zip(hints, trust.tolist(), strict=True))
         self.unexplained = 1 - max((hint.explains * faith for hint, faith in pairs), default=0.0)
+        self.thrift = max((hint.thrift * faith for hint, faith in pairs), default=0.0)
         self.pulls = self.weights * [hint.pull for hint in hints]
         self.leeways = np.array([hint.leeway for hint in hints])
         self.log_lengths = next((hint.log_lengths for hint in hints if hint.log_lengths is not None), None)

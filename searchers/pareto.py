@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike, NDArray
 from schuss.searchers.parameters import Array
 
 _MARGIN = 0.5
+_MOST_ON_FRONT = 32
 
 
 def front(losses: ArrayLike) -> NDArray[np.intp]:
@@ -38,6 +39,12 @@ def hypervolume(losses: ArrayLike, reference: ArrayLike) -> float:
 def reference_point(warped_front: Array) -> Array:
     """A corner beyond the whole of a front on the models' scale, so that its ends are worth extending."""
     return warped_front.max(axis=0) + _MARGIN
+
+
+def room_to_gain(warped: Array) -> tuple[Array, Array]:
+    """The boxes in which a new row would add hypervolume. A large front is thinned, to bound their number."""
+    best = warped[front(warped)]
+    return open_boxes(best[crowding_order(best, _MOST_ON_FRONT)], reference_point(best))
 
 
 def open_boxes(losses: Array, reference: Array) -> tuple[Array, Array]:

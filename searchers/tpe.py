@@ -8,14 +8,15 @@ import numpy as np
 from schuss.searchers import parzen
 from schuss.searchers.cost import log_cost_model
 from schuss.searchers.evidence import Evidence
+from schuss.searchers.front_gain import log_front_gain
 from schuss.searchers.hints import Advice
 from schuss.searchers.history import History
 from schuss.searchers.opening import is_opening, opening
 from schuss.searchers.strategy import Problem, Proposal, Strategy
 
 _CANDIDATES = 32
-# What a unit of the hints' score, and of the log of the cost, is worth in log(l / g).
-_ADVICE, _COST = 4.0, 1.0
+# What a unit of the hints' score, and of the logs of the cost and the front's gain, is worth in log(l / g).
+_ADVICE, _COST, _FRONT = 4.0, 1.0, 3.0
 
 
 class TPEStrategy(Strategy):
@@ -40,4 +41,5 @@ class TPEStrategy(Strategy):
         ratios = good.log_density(x) - bad.log_density(x)
         scores = ratios - _ADVICE * advice.scores(points) @ advice.weights
         scores -= _COST * log_cost_model(problem.features, evidence.trials)(points)
+        scores += _FRONT * log_front_gain(problem.features, evidence, x)
         return ((points[i], {"source": "model", "log_ratio": ratios.item(i)}) for i in np.argsort(-scores))

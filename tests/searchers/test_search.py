@@ -167,6 +167,17 @@ def test_several_objectives_give_a_better_front_than_chance(model_searcher, run,
     assert ours > 1.15 * chance
 
 
+def test_several_objectives_go_on_beside_failed_pending_and_infeasible_trials(model_searcher, run):
+    def objective(config):
+        return None if config["z"] > 0.8 else {"a": config["x"], "b": 1 - config["x"], "c": config["y"]}
+
+    searcher = model_searcher(CUBE, metric=["a", "b"], mode=["min", "min"], constraints=["c <= 0.2"])
+    configs = run(searcher, objective, 10)
+    configs += [searcher.suggest(f"pending {number}") for number in range(4)]
+    configs += run(searcher, objective, 30)
+    assert sum(config["y"] <= 0.2 and config["z"] <= 0.8 for config in configs[-20:]) >= 12
+
+
 def test_with_a_cost_the_search_prefers_cheap_trials(model_searcher, run):
     def objective(config):
         return {"loss": bowl(config), "seconds": 100 ** config["size"]}
