@@ -1,17 +1,19 @@
 """What warm starts, guesses, costs and constraints gain over a plain search, and what ending early loses.
 
-OMP_NUM_THREADS=1 python benchmarks/search/knowledge.py [--seeds 20] [GP-EI] [TPE]
+OMP_NUM_THREADS=1 python benchmarks/search/knowledge.py [--seeds 20] [--development] [GP-EI] [TPE]
 """
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+import held_out
 import numpy as np
+import problems
 from contest import best_so_far, budget_share, contestant, log_regret, study
-from problems import FAMILIES, Problem
+from problems import Problem
 
 from schuss.searchers.space import Space, guess
 
@@ -77,12 +79,25 @@ def guessed(name: str, family: Family, seed: int, config: dict, trials: int) -> 
     return regret(family, losses(run(family(), contestant(name, space, seed), trials)))
 
 
-def good_guess(name: str, family: Family, seed: int) -> np.ndarray:
+def good_config(family: Family, seed: int) -> dict:
     """The best config, with a normal error of a tenth of each range."""
     space = Space(family().space)
     point = space.encode(survey(family)[1]["config"])[0]
     point = np.clip(point + np.random.default_rng(seed).normal(0, 0.1, len(point)), 0, 1)
-    return guessed(name, family, seed, space.decode(point), TRIALS)
+    return space.decode(point)
+
+
+def good_guess(name: str, family: Family, seed: int) -> np.ndarray:
+    return guessed(name, family, seed, good_config(family, seed), TRIALS)
+
+
+def added_by_hand(name: str, family: Family, seed: int) -> np.ndarray:
+    """A good config comes as the sixth trial."""
+    problem, config = family(), good_config(family, seed)
+    searcher = contestant(name, problem.space, seed)
+    results = [*run(problem, searcher, 5), {"loss": problem.loss(config)}]
+    searcher.add_evaluated_point(config, results[-1]["loss"])
+    return regret(family, losses(results + run(problem, searcher, TRIALS - len(results))))
 
 
 def bad_guess(name: str, family: Family, seed: int) -> np.ndarray:
@@ -118,22 +133,22 @@ def ended(name: str, family: Family, seed: int) -> tuple[int, float]:
     return end, regrets[end - 1] - regrets[-1]
 
 
-def measure(name: str, seeds: int) -> None:
+def measure(name: str, families: Sequence[Family], seeds: int) -> None:
     def runs(arm: Callable, *more: Any) -> np.ndarray:
-        return np.array([[arm(name, family, seed, *more) for seed in range(seeds)] for family in FAMILIES])
+        return np.array([[arm(name, family, seed, *more) for seed in range(seeds)] for family in families])
 
     def show(what: str, ours: np.ndarray, plain: np.ndarray) -> None:
         each = (
-            f"{f().name} {budget_share(ours[[i]], plain[[i]]).split()[0]}" for i, f in enumerate(FAMILIES)
+            f"{f().name} {budget_share(ours[[i]], plain[[i]]).split()[0]}" for i, f in enumerate(families)
         )
         print(f"{name}, {what}: {budget_share(ours, plain)} of the budget; {', '.join(each)}", flush=True)
 
     plain = runs(cold)
-    for arm in (related, misleading, good_guess, bad_guess):
+    for arm in (related, misleading, good_guess, bad_guess, added_by_hand):
         show(arm.__name__.replace("_", " "), runs(arm), plain)
     show("cost", runs(timed, "seconds"), runs(timed, None))
     show("constraint", runs(limited, True), runs(limited, False))
-    ends, lost = np.array([ended(name, family, seed) for family in FAMILIES for seed in range(seeds // 2)]).T
+    ends, lost = np.array([ended(name, family, seed) for family in families for seed in range(seeds // 2)]).T
     print(
         f"{name}, convergence: {(ends < 150).mean():.0%} of studies end before trial 150, on average at"
         f" {ends.mean():.0f}; regret lost: mean {lost.mean():.3f}, most {lost.max():.3f}"
@@ -144,9 +159,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("searchers", nargs="*", default=["GP-EI", "TPE"])
     parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--development", action="store_true", help="use the problems that may guide changes")
     options = parser.parse_args()
     for name in options.searchers:
-        measure(name, options.seeds)
+        measure(name, (problems if options.development else held_out).FAMILIES, options.seeds)
 
 
 if __name__ == "__main__":

@@ -9,23 +9,37 @@ from collections.abc import Callable
 
 import numpy as np
 from contest import RIVALS, budget_share, contestant, study
+from held_out import boosting, factorisation, network
 from joblib import Memory
-from problems import kernel_ridge, quadratic, valleys
+from problems import Problem, kernel_ridge, quadratic, valleys
 
 from schuss.searchers.pareto import front, hypervolume
 
 TRIALS = 45
-SPACES = {"quadratic": quadratic().space, "kernel ridge": kernel_ridge().space, "valleys": valleys().space}
-OBJECTIVES: dict[str, list[Callable[[dict], float]]] = {
-    "quadratic": [quadratic().loss, quadratic().seconds],
-    "kernel ridge": [kernel_ridge().loss, kernel_ridge().seconds],
-    "valleys": [valleys().loss, valleys().seconds, lambda c: (c["x2"] - 0.9) ** 2 + (c["x3"] - 0.1) ** 2],
+
+
+def _with_seconds(problem: Problem, *more: Callable[[dict], float]) -> tuple[dict, list[Callable]]:
+    return problem.space, [problem.loss, problem.seconds, *more]
+
+
+# By name: a space, and the objectives in it.
+DEVELOPMENT = {
+    "quadratic": _with_seconds(quadratic()),
+    "kernel ridge": _with_seconds(kernel_ridge()),
+    "valleys": _with_seconds(valleys(), lambda c: (c["x2"] - 0.9) ** 2 + (c["x3"] - 0.1) ** 2),
+}
+HELD_OUT = {
+    "network": _with_seconds(network()),
+    "boosting": _with_seconds(boosting()),
+    "factorisation": _with_seconds(factorisation()),
+    "two networks": _with_seconds(network(), network(2).loss),
 }
 
 
 def losses(name: str, problem: str, seed: int, trials: int = TRIALS) -> np.ndarray:
-    functions = {f"objective {i}": function for i, function in enumerate(OBJECTIVES[problem])}
-    searcher = contestant(name, SPACES[problem], seed, list(functions))
+    space, objectives = (DEVELOPMENT | HELD_OUT)[problem]
+    functions = {f"objective {i}": function for i, function in enumerate(objectives)}
+    searcher = contestant(name, space, seed, list(functions))
     results = study(searcher, lambda config: {key: f(config) for key, f in functions.items()}, trials)
     return np.array([[result[key] for key in functions] for result in results])
 
@@ -50,9 +64,10 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--rival-seeds", type=int, default=4, help="of Optuna's GP, which is slow")
     parser.add_argument("--cache", help="a folder that keeps the rivals' runs")
+    parser.add_argument("--development", action="store_true", help="use the problems that may guide changes")
     options = parser.parse_args()
     stored, curves = Memory(options.cache, verbose=0).cache(losses), []
-    for problem in OBJECTIVES:
+    for problem in DEVELOPMENT if options.development else HELD_OUT:
         runs = {
             name: [
                 stored(name, problem, seed)

@@ -1,4 +1,4 @@
-"""Cheap problems for the benchmarks of the searchers. Each has related variants, and a price a trial."""
+"""Cheap problems to develop the searchers on. Each has related variants, and a price a trial."""
 
 import math
 from collections.abc import Callable
