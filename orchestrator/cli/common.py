@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from schuss.orchestrator.review.wording import printable
+from schuss.orchestrator.wording import printable
 
 if TYPE_CHECKING:
     from schuss.orchestrator.study.loading import StudyFile

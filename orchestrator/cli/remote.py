@@ -13,7 +13,7 @@ import typer
 from schuss.cluster.errors import ClusterError
 from schuss.orchestrator.cli.common import Overrides, StudyPath, command_for, load, say
 from schuss.orchestrator.errors import InputError, Interrupted
-from schuss.orchestrator.review.wording import printable
+from schuss.orchestrator.wording import printable
 
 if TYPE_CHECKING:
     from schuss.cluster.job import Job

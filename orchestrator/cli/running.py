@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from schuss.orchestrator.cli.common import Overrides, StudyPath, command_for, load, say
-from schuss.orchestrator.review.wording import config_line, printable
+from schuss.orchestrator.wording import config_line, printable
 
 app = typer.Typer()
 

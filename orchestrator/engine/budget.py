@@ -20,14 +20,8 @@ def most_parallel(settings: Settings) -> float:
 
 def reason_for_no_new_trial(history: History) -> str | None:
     settings, leader = history.settings, history.leader
-    target = settings["target"]
-    if (
-        leader
-        and leader.value is not None
-        and target is not None
-        and history.sign * (leader.value - target) <= 0
-    ):
-        return f"trial {leader.number} reached the target of {target:g}"
+    if leader and history.has_reached_target:
+        return f"trial {leader.number} reached the target of {settings['target']:g}"
     if settings["trials"] and history.searched >= settings["trials"]:
         return f"all {history.searched} trials have run"
     return None

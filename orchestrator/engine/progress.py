@@ -9,8 +9,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from schuss.orchestrator.review.wording import config_line, duration, number, printable
 from schuss.orchestrator.store.history import History, Trial
+from schuss.orchestrator.wording import config_line, duration, number, printable
 
 _REDRAW_SECONDS = 0.5
 

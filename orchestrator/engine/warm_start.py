@@ -9,12 +9,12 @@ from typing import Any
 
 from schuss.orchestrator.engine.environment import QUIET_MLFLOW, variables
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.review.wording import flatten
 from schuss.orchestrator.store.history import History
 from schuss.orchestrator.store.storage import open_storage
 from schuss.orchestrator.study.loading import StudyFile
 from schuss.orchestrator.study.schema import Experiment
 from schuss.orchestrator.tracking.target import Target
+from schuss.orchestrator.wording import flatten
 
 _MOST_TRIALS = 2000  # more than the models read
 _MOST_RUNS = 20_000

@@ -12,7 +12,7 @@ import numpy as np
 from schuss.orchestrator.review.divergence import judged
 from schuss.orchestrator.review.findings import Findings
 from schuss.orchestrator.review.noise import noise_of
-from schuss.orchestrator.review.wording import counted, flatten, listed, number, one_line
+from schuss.orchestrator.wording import counted, flatten, listed, number, one_line
 from schuss.searchers.features import Features
 from schuss.searchers.parameters import Array, Float, Int, Momentum
 

@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from schuss.orchestrator.review.wording import number, one_line
+from schuss.orchestrator.wording import number, one_line
 from schuss.searchers.parameters import Array, Float, Momentum, Parameter
 
 _INCHES = 9.0

@@ -14,8 +14,8 @@ from schuss.orchestrator.review import summary, tables, winner
 from schuss.orchestrator.review.advice import Advice, advise
 from schuss.orchestrator.review.figures import Picture, pictures
 from schuss.orchestrator.review.findings import LEAST_VALUES, Findings
-from schuss.orchestrator.review.wording import number, printable, reason_line
 from schuss.orchestrator.store.history import History, Trial
+from schuss.orchestrator.wording import number, printable, reason_line
 
 MOST_ROWS = 1000
 

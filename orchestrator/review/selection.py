@@ -5,9 +5,9 @@ from typing import Any
 
 from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.review.tables import row_of
-from schuss.orchestrator.review.wording import flatten
 from schuss.orchestrator.store.history import History, Trial
 from schuss.orchestrator.study.schema import suggestion
+from schuss.orchestrator.wording import flatten
 
 _OWN = ("number", "state", "value", "epochs", "seconds", "node", "error", "stop_reason")
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from schuss.orchestrator.review.wording import counted, duration, flatten, listed, number
 from schuss.orchestrator.store.goal import Confirmation
 from schuss.orchestrator.store.history import History, Trial
 from schuss.orchestrator.study.space import stored_space
+from schuss.orchestrator.wording import counted, duration, flatten, listed, number
 
 _STATES = ("completed", "stopped", "diverged", "failed", "running")
 _SEARCHERS = {"gp": "GP-EI", "tpe": "TPE", "random": "random search", "grid": "grid search"}
@@ -94,11 +94,9 @@ def facts(history: History) -> dict[str, str]:
 
 
 def _target(history: History) -> str:
-    target, leader = history.settings["target"], history.leader
-    if target is None:
+    if (target := history.settings["target"]) is None:
         return ""
-    is_reached = leader and leader.value is not None and history.sign * (leader.value - target) <= 0
-    return f"{number(target)}, {'reached' if is_reached else 'not reached'}"
+    return f"{number(target)}, {'reached' if history.has_reached_target else 'not reached'}"
 
 
 def _prior(history: History, source: Any) -> str:

@@ -8,8 +8,8 @@ from typing import Any, TextIO
 
 from rich.cells import cell_len, set_cell_size
 
-from schuss.orchestrator.review.wording import flatten, number, one_line, printable
 from schuss.orchestrator.store.history import History, Trial
+from schuss.orchestrator.wording import flatten, number, one_line, printable
 
 Row = dict[str, Any]
 

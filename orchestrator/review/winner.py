@@ -5,10 +5,11 @@ import io
 from ruamel.yaml import YAML
 
 from schuss.orchestrator.errors import SchussError
+from schuss.orchestrator.review.summary import results
 from schuss.orchestrator.review.tables import Row, row_of
-from schuss.orchestrator.review.wording import config_line, number, printable
 from schuss.orchestrator.store.goal import Confirmation
 from schuss.orchestrator.store.history import History, Trial
+from schuss.orchestrator.wording import config_line, number, printable
 
 
 def best_trial(history: History) -> Trial:
@@ -20,15 +21,10 @@ def best_trial(history: History) -> Trial:
     raise SchussError("no trial gave a value" + (f"; the first error was: {errors[0]}" if errors else ""))
 
 
-def confirmations(history: History) -> list[Confirmation]:
-    """Each has the `trial`, its `values` on fresh seeds, their `mean` and `interval`, and its `failures`."""
-    return history.confirmations()
-
-
 def best_as_row(history: History) -> Row:
     best = best_trial(history)
     row = row_of(best)
-    for found in confirmations(history):
+    for found in history.confirmations():
         if found.trial is best:
             row["confirmed"] = {
                 name: getattr(found, name) for name in ("mean", "interval", "values", "failures")
@@ -41,23 +37,19 @@ def best_as_row(history: History) -> Row:
 def best_as_text(history: History) -> str:
     """YAML, so that it can be saved as a config or pasted under `start`."""
     best = best_trial(history)
-    notes = [f"Best of {history.searched}: trial {best.number}, {_results(history, best)}"]
-    notes += [_confirmation_line(found) for found in confirmations(history)]
+    notes = [f"Best of {history.searched}: trial {best.number}, {results(history, best)}"]
+    notes += [_confirmation_line(found) for found in history.confirmations()]
     if len(history.objectives) > 1:
         notes.append("The Pareto front:")
         names = history.settings["parameters"]
         notes += [
-            f"- trial {trial.number}, {_results(history, trial)}: {config_line(trial.config, names)}"
+            f"- trial {trial.number}, {results(history, trial)}: {config_line(trial.config, names)}"
             for trial in history.front()
         ]
     text = io.StringIO()
     text.writelines(f"# {' '.join(note.split())}\n" for note in notes)
     YAML(pure=True).dump(best.config, text)
     return printable(text.getvalue().rstrip())
-
-
-def _results(history: History, trial: Trial) -> str:
-    return ", ".join(f"{metric} {number(trial.metrics.get(metric))}" for metric, _ in history.objectives)
 
 
 def _confirmation_line(found: Confirmation) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
-from schuss.orchestrator.review.wording import flatten
+from schuss.orchestrator.wording import flatten
 
 if TYPE_CHECKING:
     from schuss.orchestrator.store.history import Trial

@@ -118,6 +118,11 @@ class History:
         confirmations = self.confirmations() if self.leader and self.leader.reruns else []
         return confirmations[0].trial if confirmations else self.leader
 
+    @property
+    def has_reached_target(self) -> bool:
+        target, value = self.settings["target"], self.leader.value if self.leader else None
+        return target is not None and value is not None and self.sign * (value - target) <= 0
+
     def rank(self, trial: Trial) -> tuple[float, bool, int]:
         return self.goal.rank(trial)
 

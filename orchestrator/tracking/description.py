@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from schuss.orchestrator.review import summary
-from schuss.orchestrator.review.wording import config_line, counted, number, one_line
 from schuss.orchestrator.store.history import History, Trial
 from schuss.orchestrator.tracking import pages
+from schuss.orchestrator.wording import config_line, counted, number, one_line
 
 REPORT = "report.html"
 _MOST_LENGTH = 5000  # what older servers keep of a tag

@@ -9,11 +9,11 @@ from tempfile import TemporaryDirectory
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
-from schuss.orchestrator.review.wording import flatten
 from schuss.orchestrator.store.history import History
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.connection import search
 from schuss.orchestrator.tracking.pages import STUDY_TAG
+from schuss.orchestrator.wording import flatten
 
 _SYNCED_TAG = "schuss.synced"
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
