@@ -61,7 +61,7 @@ def main(folder: Path) -> NoReturn:
     orders = read_orders(folder)
     if problem := version_problem(platform.python_version().rstrip("+"), metadata.version("ray")):
         _refuse(problem)
-    arguments = ["-m", orders["module"], str(folder)]
+    arguments = ["-m", orders["module"], str(folder), *orders["words"]]
     missing = [need for need in orders["needs"] if not is_installed(Requirement(need))]
     if missing or orders["has_requirements"]:
         wanted = [*missing, *["the study's requirements"] * orders["has_requirements"]]

@@ -64,6 +64,12 @@ def follow(job: Job, say: Callable[[str], None], show_line: Callable[[str], None
         time.sleep(POLL_SECONDS + len(shown) / _LOG_CHARACTERS_PER_SECOND)
 
 
+def wait_for_end(job: Job, say: Callable[[str], None]) -> Standing:
+    while (standing := _wait_for_standing(job, say)).exit_status is None:
+        time.sleep(POLL_SECONDS / 4)
+    return standing
+
+
 def _wait_for_standing(job: Job, say: Callable[[str], None]) -> Standing:
     is_cut_off = False
     while True:

@@ -1,12 +1,12 @@
 """A study as a job on a running Ray cluster."""
 
-import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from schuss.cluster.errors import ClusterError, NoSuchJob
-from schuss.cluster.job import INTERRUPTED, POLL_SECONDS, Standing, exit_status_of
+from schuss.cluster.job import INTERRUPTED, Standing, exit_status_of, wait_for_end
 from schuss.cluster.parcel import Parcel, archive, digest, entrypoint, job_name
 from schuss.cluster.ray_api import RayApi
 
@@ -22,6 +22,8 @@ _STANDINGS = {
 
 
 class RayJob:
+    LARGEST_ANSWER = 250 * 10**6  # of an errand, whose whole log the head reads into its memory
+
     def __init__(self, api: RayApi, name: str, metadata: dict[str, str]) -> None:
         self._api, self.name, self._metadata = api, name, metadata
 
@@ -85,12 +87,11 @@ class RayJob:
     def stop(self) -> None:
         self._api.ask("POST", f"jobs/{self.name}/stop")
 
-    def run_beside(self, parcel: Parcel) -> str:
+    def run_beside(self, parcel: Parcel, say: Callable[[str], None]) -> str:
         """Runs a short job on the same head, and returns its log."""
         errand = RayJob(self._api, f"schuss-errand-{uuid.uuid4().hex}", {})
         errand._start(parcel)
-        while (standing := errand.standing()).exit_status is None:
-            time.sleep(POLL_SECONDS / 2)
+        standing = wait_for_end(errand, say)
         log = errand.log()
         self._api.ask("DELETE", f"jobs/{errand.name}")
         return "\n".join([log, *standing.troubles])

@@ -1,12 +1,14 @@
 """A study file's whole job, from Python."""
 
 import json
+import logging
 from collections.abc import Iterable
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from schuss.orchestrator.remote.reading import Found, find
 from schuss.orchestrator.review import downloading, selection, tables, winner
 from schuss.orchestrator.store.history import History, Trial
 from schuss.orchestrator.study.loading import StudyFile
@@ -27,24 +29,26 @@ class Study:
 
     def __init__(self, path: str | PathLike[str], /, **overrides: Any) -> None:
         self._file = StudyFile.load(Path(path), _as_overrides(overrides))
+        self._has_run = False
 
     def run(self, fresh: bool = False, quiet: bool = False) -> Self:
         """Runs, resumes or extends the study, on the Ray that this process has joined if there is one."""
         from schuss.orchestrator.engine.run import run_study
 
         run_study(self._file, fresh, quiet)
+        self._has_run = True
         return self
 
     def trials(
         self, where: str | None = None, sort: str | None = None, limit: int | None = None
     ) -> "pd.DataFrame":
         """What `schuss trials --csv` prints: parameters under `config.`, and results under `metrics.`."""
-        history = self._file.history()
+        history = self._find().history
         return _frame(history, selection.select(history, [where] if where else [], sort, limit))
 
     def front(self) -> "pd.DataFrame":
         """The trials that no other beats in every objective."""
-        history = self._file.history()
+        history = self._find().history
         return _frame(history, history.front())
 
     def importance(self) -> "pd.DataFrame":
@@ -72,26 +76,33 @@ class Study:
         from schuss.orchestrator.review.report import write_report
 
         path = None if output is None else Path(output)
-        return write_report(self._file.history(), path, self._file.storage.is_in_use())
+        found = self._find()
+        return write_report(found.history, path, found.is_running())
+
+    def _find(self) -> Found:
+        """As the commands do, but what this object has run itself is what it shows."""
+        return (
+            Found.here(self._file) if self._has_run else find(self._file, logging.getLogger("schuss").warning)
+        )
 
     def _findings(self) -> "Findings":
         from schuss.orchestrator.review.findings import Findings
 
-        return Findings(self._file.history())
+        return Findings(self._find().history)
 
     def best(self) -> dict[str, Any]:
         """What `schuss best --json` prints."""
-        return winner.best_as_row(self._file.history())
+        return winner.best_as_row(self._find().history)
 
     def download(self, folder: str | PathLike[str], trial: int | None = None) -> Path:
         """Copies a trial's artifacts, by default the best one's, to a new folder, and returns that."""
-        return downloading.download_artifacts(self._file.storage, self._file.history(), trial, Path(folder))
+        return downloading.download_artifacts(self._find(), trial, Path(folder))
 
     def add(self, config: dict[str, Any]) -> dict[str, Any]:
         """Queues a config as `schuss add` does, and returns it whole."""
         from schuss.orchestrator.engine.adding import add_config
 
-        return add_config(self._file, config)
+        return add_config(self._file, self._find(), config)
 
     def sync(self) -> None:
         """Sends MLflow what it still lacks."""

@@ -1,5 +1,10 @@
 """Failures that users see as a short message, each with its exit status."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from schuss.cluster.errors import ClusterError
+
 
 class SchussError(Exception):
     """The study failed."""
@@ -17,3 +22,12 @@ class Interrupted(SchussError):
     """A signal ended the run. The same command goes on."""
 
     exit_status = 130
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Gives what went wrong with a cluster an exit status."""
+    try:
+        yield
+    except ClusterError as error:
+        raise InputError(str(error)) from None

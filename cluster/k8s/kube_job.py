@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from schuss.cluster.errors import ClusterError, NoSuchJob
@@ -24,6 +24,8 @@ _PHASES = {
 
 
 class KubeJob:
+    LARGEST_ANSWER = 7 * 10**6  # of an errand: in base64 it must fit the 10 MiB at which nodes cut a log
+
     def __init__(self, api: KubeApi, ray_job: Manifest) -> None:
         self._api, self._ray_job, self.name = api, ray_job, ray_job["metadata"]["name"]
         self._first_seen = time.monotonic()
@@ -94,11 +96,11 @@ class KubeJob:
         else:
             self._api.patch("RayJob", self.name, {"spec": {"suspend": True}})
 
-    def run_beside(self, module: str, say: Callable[[str], None]) -> str:
+    def run_beside(self, module: str, words: Sequence[str], say: Callable[[str], None]) -> str:
         """Runs a module of the job's code in a pod that sees its storage, and returns the log."""
         heads = [pod for pod in self._pods("head") if pod["status"]["phase"] == "Running"]
         node = heads[-1]["spec"].get("nodeName") if heads else None  # a volume may attach to one node only
-        pod = self._api.create(self._owned(manifests.errand_pod(self._ray_job, module, node)))
+        pod = self._api.create(self._owned(manifests.errand_pod(self._ray_job, module, words, node)))
         name, deadline = pod["metadata"]["name"], time.monotonic() + manifests.ERRAND_SECONDS
         told: set[str] = set()
         try:
@@ -109,7 +111,7 @@ class KubeJob:
                 time.sleep(POLL_SECONDS)
                 now = self._api.get("Pod", name)
                 if now is None or time.monotonic() > deadline:
-                    raise ClusterError(f"the pod {name}, which was to read the study, did not run")
+                    raise ClusterError(f"the pod {name}, which was to open the study, did not run")
                 pod = now
             return self._api.log(name, CONTAINER)
         finally:

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -192,13 +193,13 @@ def pod_from(template: Manifest, prefix: str) -> Manifest:
     return patched(template, {"apiVersion": "v1", "kind": "Pod", "metadata": {"generateName": f"{prefix}-"}})
 
 
-def errand_pod(ray_job: Manifest, module: str, node: str | None) -> Manifest:
+def errand_pod(ray_job: Manifest, module: str, words: Sequence[str], node: str | None) -> Manifest:
     """A small pod with the head's image, storage and credentials, which runs one module of the job's code."""
     head = pod_from(pod_templates(ray_job)[0], f"{ray_job['metadata']['name']}-errand")
     code = json.loads(ray_job["spec"]["runtimeEnvYAML"])["working_dir"].removeprefix("file://")
     container = head["spec"]["containers"][0] | {"resources": _container("100m", "512Mi")["resources"]}
     errand = {
-        "command": ["python", "-m", module, _PRIVATE],
+        "command": ["python", "-m", module, _PRIVATE, *words],
         "env": [{"name": "PYTHONPATH", "value": code}],
         "lifecycle": None,
     }

@@ -1,6 +1,5 @@
 """The commands that send a study to a cluster and look after it there."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -10,9 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from schuss.cluster.errors import ClusterError
 from schuss.orchestrator.cli.common import Overrides, StudyPath, command_for, load, say
-from schuss.orchestrator.errors import InputError, Interrupted
+from schuss.orchestrator.errors import InputError, Interrupted, plain_errors
 from schuss.orchestrator.wording import printable
 
 if TYPE_CHECKING:
@@ -53,7 +51,7 @@ def submit(
     address = address or address_in_environment() or (Place.of(study) or Place()).address
     if not address:
         raise InputError("give the cluster's address: --address http://HEAD:8265, or RAY_API_SERVER_ADDRESS")
-    with _plain_errors():
+    with plain_errors():
         _see_off(study, Sender(study, say, fresh, credentials).submit(address), wait)
 
 
@@ -72,7 +70,7 @@ def launch(
     from schuss.orchestrator.remote.sending import Sender
 
     study = load(file, overrides)
-    with _plain_errors():
+    with plain_errors():
         _see_off(study, Sender(study, say, fresh, credentials).launch(image, context, namespace), wait)
 
 
@@ -91,7 +89,7 @@ def render(
     from schuss.cluster.k8s.manifests import as_yaml
     from schuss.orchestrator.remote.sending import Sender
 
-    with _plain_errors():
+    with plain_errors():
         plan = Sender(load(file, overrides), say, with_credentials=credentials).plan_launch(image)
         objects = plan.manifests(namespace)
     if plan.parcel.has_secrets and not with_secrets:
@@ -159,14 +157,13 @@ def stop(
     namespace: Namespace = None,
 ) -> None:
     """Stop a submitted or launched study. Sending it again resumes it."""
-    from schuss.cluster.job import POLL_SECONDS
+    from schuss.cluster.job import wait_for_end
 
     with _job(file, overrides, address, context, namespace) as job:
         if job.standing().exit_status is None:
             job.stop()
             say(f"Stopping the {job}.")
-        while (standing := job.standing()).exit_status is None:
-            time.sleep(POLL_SECONDS)
+        standing = wait_for_end(job, say)
     say(f"The job {standing.phase}.")
 
 
@@ -200,13 +197,5 @@ def _job(file: Path, overrides: list[str] | None, *where: str | None) -> Iterato
             f"{study.settings.name} was not submitted or launched from this folder; "
             "give --address for a Ray cluster, or --namespace for Kubernetes"
         )
-    with _plain_errors():
+    with plain_errors():
         yield place.job(study)
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except ClusterError as error:
-        raise InputError(str(error)) from None

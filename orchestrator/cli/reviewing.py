@@ -10,15 +10,15 @@ from schuss.orchestrator.cli.common import AsJson, Overrides, StudyPath, command
 from schuss.orchestrator.errors import InputError
 
 if TYPE_CHECKING:
-    from schuss.orchestrator.store.history import History
+    from schuss.orchestrator.remote.reading import Found
 
 app = typer.Typer()
 
 
-def _history(file: Path, overrides: list[str] | None) -> "History":
-    from schuss.orchestrator.remote.reading import history_of
+def _find(file: Path, overrides: list[str] | None) -> "Found":
+    from schuss.orchestrator.remote.reading import find
 
-    return history_of(load(file, overrides), say)
+    return find(load(file, overrides), say)
 
 
 @app.command()
@@ -42,7 +42,7 @@ def trials(
 
     if as_json and as_csv:
         raise InputError("give --json or --csv, not both")
-    history = _history(file, overrides)
+    history = _find(file, overrides).history
     chosen = selection.select(history, where or (), sort, limit)
     if as_json:
         print(tables.as_json([tables.row_of(trial) for trial in chosen]))
@@ -64,10 +64,11 @@ def best(
     """Show the best trial, with its config ready to reuse."""
     from schuss.orchestrator.review import downloading, tables, winner
 
-    history = _history(file, overrides)
+    found = _find(file, overrides)
+    history = found.history
     print(tables.as_json(winner.best_as_row(history)) if as_json else winner.best_as_text(history))
     if download:
-        downloading.download_artifacts(load(file, overrides).storage, history, None, download)
+        downloading.download_artifacts(found, None, download)
 
 
 @app.command()
@@ -81,8 +82,8 @@ def report(
     """Write one HTML page with the best trial, advice, pictures and the trials. It works offline."""
     from schuss.orchestrator.review.report import write_report
 
-    history, storage = _history(file, overrides), load(file, overrides).storage
-    print(write_report(history, output, is_running=not storage.exists() or storage.is_in_use()))
+    found = _find(file, overrides)
+    print(write_report(found.history, output, found.is_running()))
 
 
 @app.command()
@@ -92,6 +93,7 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
 ) -> None:
     """Open MLflow's UI on the embedded store."""
+    from schuss.orchestrator.remote.place import Place
     from schuss.orchestrator.tracking import ui
     from schuss.orchestrator.tracking.target import STORE_FILE, Target
 
@@ -104,6 +106,8 @@ def ui(
             return
         store = target.store
         remedy = f"`{command_for(study, 'sync' if study.storage.exists() else 'run')}` makes it"
+        if (place := Place.of(study)) and place.since and "://" not in study.settings.storage:
+            remedy = f"it is on the cluster, but `{command_for(study, 'report')}` works from here"
     if not store.exists():
         raise InputError(f"there is no MLflow store at {store}; {remedy}")
     ui.check_port(port)

@@ -67,12 +67,18 @@ def add(
 ) -> None:
     """Queue a config into a study, running or not. Other parameters are those of the best trial."""
     from schuss.orchestrator.engine.adding import add_config
+    from schuss.orchestrator.remote.reading import find
     from schuss.orchestrator.study.document import read_assignments
 
     study = load(file, overrides)
-    say(f"Queued {config_line(add_config(study, read_assignments(values)), study.space.parameters)}")
-    if not study.storage.is_in_use():
-        say(f"`{command_for(study, 'run')}` tries it.")
+    given, found = read_assignments(values), find(study, say)
+    say(f"Queued {config_line(add_config(study, found, given), study.space.parameters)}")
+    if not found.is_running():
+        say(
+            "Sending the study again tries it."
+            if found.is_on_cluster
+            else f"`{command_for(study, 'run')}` tries it."
+        )
 
 
 @app.command()

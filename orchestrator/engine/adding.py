@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from schuss.orchestrator.errors import InputError
+from schuss.orchestrator.remote.reading import Found
 from schuss.orchestrator.store import inbox
 from schuss.orchestrator.study.definition import breaking_changes, describe
 from schuss.orchestrator.study.loading import StudyFile
 
 
-def add_config(study: StudyFile, values: Mapping[str, Any]) -> dict[str, Any]:
+def add_config(study: StudyFile, found: Found, values: Mapping[str, Any]) -> dict[str, Any]:
     """Parameters that it leaves out are those of the best trial so far, or else mid-range."""
-    history = study.history()
+    history = found.history
     if changes := list(breaking_changes(history.settings, describe(study))):
         raise InputError(f"the stored study is not the one in this file: {'; '.join(changes)}")
     fill = np.full(len(study.space.parameters), 0.5)
@@ -26,5 +27,5 @@ def add_config(study: StudyFile, values: Mapping[str, Any]) -> dict[str, Any]:
         )
     except ValueError as error:
         raise InputError(str(error)) from None
-    inbox.post(study.storage.files, config)
+    inbox.post(found.files.upload, config)
     return config

@@ -41,6 +41,6 @@ def _is_local(uri: str) -> bool:
         host = urlsplit(uri).hostname
         if host is None:
             return not uri.startswith("databricks")
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+        return host in ("localhost", "0.0.0.0") or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False

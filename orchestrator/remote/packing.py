@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata, resources
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,7 +15,7 @@ from schuss.cluster.bootstrap import ORDERS, WORKING_DIR
 from schuss.cluster.parcel import Parcel, digest
 from schuss.cluster.shipping import Shipment, choose_files
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.remote import driver, journal_dump
+from schuss.orchestrator.remote import driver
 from schuss.orchestrator.store.files import files_under
 from schuss.orchestrator.study.definition import hide_credentials
 from schuss.orchestrator.study.loading import StudyFile
@@ -41,6 +41,7 @@ def pack_study(
         say(_left_out(shipment))
     orders = {
         "module": driver.__name__,
+        "words": [],
         "uses_workers": True,
         "file": study.document.path.name,
         "overrides": [*study.overrides, f"storage={json.dumps(storage, ensure_ascii=False)}"],
@@ -57,11 +58,12 @@ def pack_study(
     return Parcel(code, private, bool(variables or study.settings.env or has_credentials))
 
 
-def pack_journal_dump(study: StudyFile, storage: str, variables: Mapping[str, str]) -> Parcel:
+def pack_errand(
+    study: StudyFile, storage: str, variables: Mapping[str, str], module: str, words: Sequence[str]
+) -> Parcel:
     needs = [need for need in _needs(study) if need.name == "obstore" and "://" in storage]
-    private = _orders(
-        study, storage, variables, {"module": journal_dump.__name__, "uses_workers": False}, needs, []
-    )
+    own = {"module": module, "words": words, "uses_workers": False}
+    private = _orders(study, storage, variables, own, needs, [])
     return Parcel(_schuss(), private, bool(variables))
 
 

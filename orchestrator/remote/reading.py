@@ -1,55 +1,83 @@
-"""A study's history from its storage, or from the cluster where that is out of reach."""
+"""A study's history and files from its storage, or from the cluster where that is out of reach."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
 
 from schuss.cluster.errors import ClusterError
 from schuss.orchestrator.errors import InputError, SchussError
 from schuss.orchestrator.remote.place import Place
 from schuss.orchestrator.store.history import History
-from schuss.orchestrator.store.journal import Record
 from schuss.orchestrator.store.storage import NoSuchStudy
 from schuss.orchestrator.study.loading import StudyFile
 
+if TYPE_CHECKING:
+    from schuss.cluster.k8s.kube_job import KubeJob
+    from schuss.cluster.ray_job import RayJob
+    from schuss.orchestrator.remote.file_errand import ClusterFiles
+    from schuss.orchestrator.store.files import Files
 
-def history_of(study: StudyFile, say: Callable[[str], None], keep_reports: bool = False) -> History:
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Found:
+    """A history, and the files that belong to it rather than to a rehearsal of the same name."""
+
+    history: History
+    files: "Files | ClusterFiles"
+    is_running: Callable[[], bool]
+    is_on_cluster: bool = False
+
+    @classmethod
+    def here(cls, study: StudyFile) -> "Found":
+        return cls(study.history(), study.storage.files, study.storage.is_in_use)
+
+
+def find(study: StudyFile, say: Say) -> Found:
     place = Place.of(study)
     if place is None:
-        return study.history(keep_reports)
+        return Found.here(study)
     try:
-        local = study.history(keep_reports)
+        local = Found.here(study)
     except SchussError as error:
         try:
-            return _from_cluster(study, place, say, keep_reports)
+            return _on_cluster(study, place, say)
         except ClusterError as fault:
             raise InputError(str(fault) if place.since else f"{error}; and {fault}") from None
-    if "://" in study.settings.storage or local.run["time"] > place.since:
+    if "://" in study.settings.storage or local.history.run["time"] > place.since:
         return local
     try:  # what is here may be a rehearsal from before the study was sent off
-        return _from_cluster(study, place, say, keep_reports)
+        return _on_cluster(study, place, say)
     except ClusterError as fault:
-        say(f"Showing the earlier run in {study.storage.address}, since {fault}")
+        say(f"Going by the earlier run in {study.storage.address}, since {fault}")
         return local
 
 
-def _from_cluster(study: StudyFile, place: Place, say: Callable[[str], None], keep_reports: bool) -> History:
-    history = History(keep_reports)
-    for record in _records(study, place, say):
+def _on_cluster(study: StudyFile, place: Place, say: Say) -> Found:
+    from schuss.orchestrator.remote import file_errand, journal_dump
+
+    job, history = place.job(study), History()
+    say(f"Asking the cluster of the {job}.")
+    run, is_running = partial(_run_errand, study, place, job, say), job.standing().exit_status is None
+    for record in journal_dump.decode(run(journal_dump.__name__)):
         history.apply(record)
     if not history.run:
         raise NoSuchStudy(f"{study.settings.name} has not begun on the cluster; `schuss status` says why")
-    return history
+    files = file_errand.ClusterFiles(partial(run, file_errand.__name__), job.LARGEST_ANSWER)
+    return Found(history, files, lambda: is_running, is_on_cluster=True)
 
 
-def _records(study: StudyFile, place: Place, say: Callable[[str], None]) -> list[Record]:
+def _run_errand(
+    study: StudyFile, place: Place, job: "RayJob | KubeJob", say: Say, module: str, *words: str
+) -> str:
     from schuss.cluster.ray_job import RayJob
-    from schuss.orchestrator.remote import journal_dump
     from schuss.orchestrator.remote.credentials import variables_for
-    from schuss.orchestrator.remote.packing import pack_journal_dump
+    from schuss.orchestrator.remote.packing import pack_errand
 
-    job = place.job(study)
-    say(f"Asking the cluster of the {job}.")
     if not isinstance(job, RayJob):
-        return journal_dump.decode(job.run_beside(journal_dump.__name__, say))
+        return job.run_beside(module, words, say)
     is_lent = place.has_credentials and "://" in job.storage
     variables = variables_for(study, job.storage, lambda _: None) if is_lent else {}
-    return journal_dump.decode(job.run_beside(pack_journal_dump(study, job.storage, variables)))
+    return job.run_beside(pack_errand(study, job.storage, variables, module, words), say)

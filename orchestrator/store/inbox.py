@@ -3,7 +3,7 @@
 import json
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,10 +13,10 @@ from schuss.orchestrator.store.files import Files
 _FOLDER = "added"
 
 
-def post(files: Files, config: dict[str, Any]) -> None:
+def post(upload: Callable[[Path, str], None], config: dict[str, Any]) -> None:
     with TemporaryDirectory(prefix="schuss-") as folder:
         Path(folder, "config").write_text(json.dumps(config))
-        files.upload(Path(folder, "config"), f"{_FOLDER}/{time.time_ns()}-{uuid.uuid4().hex[:6]}.json")
+        upload(Path(folder, "config"), f"{_FOLDER}/{time.time_ns()}-{uuid.uuid4().hex[:6]}.json")
 
 
 def collect(files: Files, known: Collection[str]) -> dict[str, dict[str, Any]]:

@@ -23,7 +23,7 @@ def encode(record: Record) -> bytes:
     return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
-def decode(line: bytes) -> Record:
+def decode(line: bytes) -> Any:
     try:
         return from_json(line)  # four times as fast
     except ValueError:  # it refuses the half surrogate pairs that stand for a file name's odd bytes

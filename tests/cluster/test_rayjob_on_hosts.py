@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -138,7 +139,10 @@ def test_the_rayjob_runs_is_evicted_and_resumes_through_to_mlflow(
     rows = json.loads(laptop.schuss("trials", "--json", between_polls=play_errand(kube, cluster)).stdout)
     assert [row["state"] for row in rows] == ["completed"] * 4
     assert {row["node"] for row in rows} == {host.ip for host in cluster.workers}
-    assert len(kube.all("pods")) == 2  # the errand's has gone
+    errands = chain(play_errand(kube, cluster), play_errand(kube, cluster))
+    laptop.schuss("best", "--download", str(tmp_path / "best"), between_polls=errands)
+    assert (tmp_path / "best/weights.txt").read_text() == "1"
+    assert len(kube.all("pods")) == 2  # the errands' have gone
     with cluster.head.entered():
         for row in rows:
             query = {"run_id": row["mlflow_run_id"]}

@@ -1,10 +1,12 @@
 """Clusters that are not what they should be, and studies that are not where they should be."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
@@ -14,8 +16,9 @@ from workspace import free_port
 from schuss.cluster import job
 from schuss.cluster.errors import Unreachable
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.remote import journal_dump, reading
+from schuss.orchestrator.remote import errand, file_errand, journal_dump, reading
 from schuss.orchestrator.remote.place import Place
+from schuss.orchestrator.store.files import files_under
 from schuss.orchestrator.study.definition import describe
 
 
@@ -82,23 +85,44 @@ def test_the_later_of_a_local_run_and_a_submission_is_shown(laptop, monkeypatch)
     local = study.history().id
     time.sleep(0.01)  # the journal keeps milliseconds
     Place(f"http://127.0.0.1:{free_port()}").remember(study)
-    assert reading.history_of(study, notes.append).id == local
-    assert "Showing the earlier run" in notes[0]
+    assert reading.find(study, notes.append).history.id == local
+    assert "Going by the earlier run" in notes[0]
+    assert "it is on the cluster" in laptop.schuss("ui", status=2).stderr
 
-    first, *others = study.storage.records()
-    monkeypatch.setattr(reading, "_records", lambda *_: [first | {"id": "remote"}, *others])
-    assert reading.history_of(study, notes.append).id == "remote"
+    monkeypatch.setattr(reading, "_on_cluster", lambda *_: "the cluster's")
+    assert reading.find(study, notes.append) == "the cluster's"
     time.sleep(0.01)
     record_run(study)
-    assert reading.history_of(study, notes.append).id == local
+    assert reading.find(study, notes.append).history.id == local
 
 
 def test_a_journal_survives_a_log_and_a_cut_one_is_refused():
-    records = [{"event": "reports", "value": float("inf"), "text": f"é\n{n}"} for n in range(100)]
-    log = journal_dump.encode(records)
-    assert journal_dump.decode(f"Running entrypoint\n{log}Done") == records
+    records = [{"event": "reports", "value": float("inf"), "text": f"é\n{n**9}\udc80"} for n in range(1000)]
+    first, *others = errand.as_lines("journal", journal_dump.encode(records))
+    assert journal_dump.decode("".join(["Running entrypoint\n", first, *others, "Done"])) == records
     with pytest.raises(InputError, match="cut the journal short"):
-        journal_dump.decode(log.partition("\n")[2])
+        journal_dump.decode("".join(others))
+
+
+@pytest.mark.parametrize("lost", [None, 0, 1, -1])
+def test_files_survive_a_log_and_cut_ones_are_refused(laptop, tmp_path, lost):
+    storage, content = laptop.study.storage, bytes(range(256)) * 40
+    (storage.folder / "kept/é").mkdir(parents=True)
+    for name in ("é/weights", os.fsdecode(b"odd\xff")):
+        (storage.folder / "kept" / name).write_bytes(content)
+
+    def run(*words):
+        lines = list(errand.as_lines("files", file_errand.work(storage, *words)))
+        if lost is not None:
+            del lines[lost]
+        return "".join(lines)
+
+    with pytest.raises(InputError, match=r"can bring at most 0\.02 MB"):
+        file_errand.ClusterFiles(run, 20_000).download_folder("kept", tmp_path / "copy")
+    with nullcontext() if lost is None else pytest.raises(InputError, match="cut the files short"):
+        file_errand.ClusterFiles(run, 30_000).download_folder("kept", tmp_path / "copy")
+    copies = {name: (tmp_path / "copy" / name).read_bytes() for name in files_under(tmp_path / "copy")}
+    assert copies == (dict.fromkeys(["é/weights", "odd\ufffd"], content) if lost is None else {})
 
 
 @pytest.mark.parametrize(("failures", "lines"), [(2, ["last words"]), (100, [])])

@@ -18,6 +18,7 @@ from workspace import wait_for
 from schuss.cluster.parcel import Parcel
 from schuss.cluster.ray_api import RayApi
 from schuss.cluster.ray_job import RayJob
+from schuss.orchestrator import Study
 from schuss.orchestrator.store.storage import Storage
 
 NAME = "étude $(touch x) `y` 'z'"
@@ -28,6 +29,7 @@ def fit(config):
     wait_at_gate()
     assert os.environ["TOKEN"] == {SECRET[::-1]!r}[::-1] and os.environ["TYPED"] == "hunter" + "3"
     assert sorted(set(os.listdir()) - {{"__pycache__", "study.yaml"}}) == [".gitignore", "train.py", "wheels"]
+    pathlib.Path(os.environ["SCHUSS_ARTIFACTS"], "weights").write_text(repr(config["x"]))
     return config["x"] + extra.OFFSET
 """
 
@@ -80,7 +82,7 @@ def submissions(cluster, name):
     return [job for job in jobs if (job["metadata"] or {}).get("schuss.study") == name]
 
 
-def test_a_study_is_submitted_watched_stopped_changed_and_resumed(laptop, cluster, gate):
+def test_a_study_is_submitted_watched_stopped_changed_and_resumed(laptop, cluster, gate, tmp_path):
     wheel = "wheels/extra-1-py3-none-any.whl"
     write_wheel(laptop.folder / wheel)
     for name, text in {".gitignore": "*.ckpt", "old.ckpt": "", ".env": "KEY=1"}.items():
@@ -100,6 +102,7 @@ def test_a_study_is_submitted_watched_stopped_changed_and_resumed(laptop, cluste
     wait_for(lambda: gate.waiting() == 2 or submissions(cluster, NAME)[0]["status"] == "FAILED", 400)
     assert "is running" in laptop.schuss("status").stdout, laptop.schuss("logs").stdout
     assert [row["state"] for row in json.loads(laptop.schuss("trials", "--json").stdout)] == ["running"] * 2
+    assert laptop.schuss("add", "x=0.125").stderr.endswith("Queued x=0.125\n")
     assert "was stopped" in laptop.schuss("stop").stderr
     stored = Storage(cluster.head.home / ".schuss", NAME)
     assert stored.read().stop["state"] == "interrupted"
@@ -124,7 +127,10 @@ def test_a_study_is_submitted_watched_stopped_changed_and_resumed(laptop, cluste
         host.ip for host in cluster.workers
     }
     assert resumed.stdout.startswith("# Best of 4")
-    best = json.loads(laptop.schuss("best", "--json").stdout)
+    assert history.trials[2].config == {"x": 0.125}
+    best = json.loads(laptop.schuss("best", "--json", "--download", str(tmp_path / "best")).stdout)
+    assert (tmp_path / "best/weights").read_text() == repr(best["config"]["x"])
+    assert Study(laptop.file).best() == best
     assert (best["number"], best["value"]) == (history.best.number, best["config"]["x"] + 10)
     assert best["mlflow_run_id"]
     relay.close()

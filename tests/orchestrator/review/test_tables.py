@@ -14,7 +14,6 @@ from typer.testing import CliRunner
 
 from schuss.orchestrator import InputError, Study
 from schuss.orchestrator.cli import app
-from schuss.orchestrator.review.downloading import download_artifacts
 
 
 def schuss(command, study, *options):
@@ -138,7 +137,7 @@ def test_the_best_trials_files_are_copied_and_overwrite_nothing(simulate, tmp_pa
     study = simulate(lambda config, rng: config["x"], space={"x": UNIT}, trials=5).finish()
     storage, best = study.study.storage, study.history.best.number
     with pytest.raises(InputError, match=f"trial {best} left no files"):
-        Study(study.file).download(tmp_path)
+        Study(study.file).download(tmp_path / "best")
     for number in range(5):
         (folder := storage.folder / f"trials/{number}/artifacts/é").mkdir(parents=True)
         (folder / "weights").write_text(str(number))
@@ -147,6 +146,5 @@ def test_the_best_trials_files_are_copied_and_overwrite_nothing(simulate, tmp_pa
     assert (Study(study.file).download(tmp_path / "other", trial=3) / "é/weights").read_text() == "3"
     with pytest.raises(InputError, match="is not empty"):
         Study(study.file).download(tmp_path / "best")
-    study.history.id = "that of a study on a cluster"
-    with pytest.raises(InputError, match="on the cluster"):
-        download_artifacts(storage, study.history, best, tmp_path / "remote")
+    with pytest.raises(InputError, match="has no trial 5"):
+        Study(study.file).download(tmp_path / "none", trial=5)
