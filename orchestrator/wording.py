@@ -39,9 +39,12 @@ def flatten(config: Mapping[Any, Any], whole: Collection[str] = (), prefix: str 
     flat: dict[str, Any] = {}
     for key, value in config.items():
         name = f"{prefix}{key}"
-        if value and isinstance(value, list) and any(other.startswith(f"{name}.") for other in whole):
+        if not value or not isinstance(value, (list, dict)):
+            flat[name] = value
+            continue
+        if isinstance(value, list) and any(other.startswith(f"{name}.") for other in whole):
             value = dict(enumerate(value))
-        if value and isinstance(value, dict) and name not in whole:
+        if isinstance(value, dict) and name not in whole:
             flat |= flatten(value, whole, f"{name}.")
         else:
             flat[name] = value

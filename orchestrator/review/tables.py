@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, TextIO
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 
 from schuss.orchestrator.store.history import History, Trial
 from schuss.orchestrator.wording import flatten, number, one_line, printable
@@ -93,7 +93,11 @@ def columns_of(history: History) -> dict[str, str]:
 
 def cells_of(row: Row, columns: Iterable[str]) -> list[str]:
     row = row | {"seconds": round(row["seconds"], 1 if row["seconds"] >= 1 else 3)}
-    return [one_line(number(row.get(name)), _CELL_WIDTH) for name in columns]
+    return [_cell(row.get(name)) for name in columns]
+
+
+def _cell(value: Any) -> str:
+    return number(value) if isinstance(value, float) else one_line(number(value), _CELL_WIDTH)
 
 
 def remark(history: History, trial: Trial) -> str:
@@ -109,10 +113,13 @@ def as_text(history: History, trials: list[Trial]) -> str:
     columns, best = columns_of(history), history.best
     table = [[one_line(title, _CELL_WIDTH) for title in columns.values()]]
     table += [cells_of(row, columns) for row in flat_rows(history, trials)]
-    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
     remarks = ["", *("best" if trial is best else remark(history, trial) for trial in trials)]
-    lines = (
-        "  ".join([*map(set_cell_size, cells, widths), last])
-        for cells, last in zip(table, remarks, strict=True)
-    )
-    return "\n".join(line.rstrip() for line in lines)
+    lines = zip(*map(_padded, zip(*table, strict=True)), remarks, strict=True)
+    return "\n".join("  ".join(cells).rstrip() for cells in lines)
+
+
+def _padded(column: tuple[str, ...]) -> list[str]:
+    """To one width on a terminal, where some letters take two places."""
+    widths = list(map(len if "".join(column).isascii() else cell_len, column))
+    widest = max(widths)
+    return [cell + " " * (widest - width) for cell, width in zip(column, widths, strict=True)]

@@ -83,6 +83,7 @@ class History:
         self.id = ""
         self.created = 0.0
         self.run: Record = {}  # the latest `schuss run`
+        self.settings: dict[str, Any] = {}  # and its settings
         self.stop: Record = {}  # and its end, if it had one
         self.parent_run_id: str | None = None
         self.trials: dict[int, Trial] = {}
@@ -97,10 +98,6 @@ class History:
         self.trial_seconds = 0.0
         self.running_seconds = 0.0  # in all runs, each from its first trial on
         self._clock: float | None = None
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.run["settings"]
 
     @property
     def sign(self) -> int:
@@ -143,6 +140,10 @@ class History:
         """Takes the next record, and returns the trial that it changed."""
         self.revision += 1
         match record["event"]:
+            case "reports":  # first, since most records are
+                trial = self._touch(record)
+                self._add_reports(trial, record)
+                return trial
             case "study":
                 self.id, self.created = record["id"], record["time"]
             case "run":
@@ -162,7 +163,8 @@ class History:
 
     def _begin_run(self, record: Record) -> None:
         has_new_constraints = self.run and self.settings["constraints"] != record["settings"]["constraints"]
-        self.run, self.stop, self._clock, self.goal = record, {}, None, Goal(record["settings"])
+        self.run, self.stop, self._clock = record, {}, None
+        self.settings, self.goal = record["settings"], Goal(record["settings"])
         if has_new_constraints:
             for trial in self.trials.values():
                 trial.is_feasible = not trial.is_scored or self.goal.allows(trial)
@@ -180,17 +182,23 @@ class History:
         if trial.reason.get("source") == "added":
             self.added.add(trial.reason.get("id", ""))
 
+    def _touch(self, record: Record) -> Trial:
+        """Moves the trial's revision and the study's clock on to this record."""
+        trial = self.trials[record["trial"]]
+        trial.revision = self.revision
+        if self._clock is not None and trial.confirms is None:
+            if (elapsed := record["time"] - self._clock) > 0:
+                self.running_seconds += elapsed
+            self._clock = record["time"]
+        return trial
+
     def _apply_to_trial(self, record: Record) -> Trial:
         number, event = record["trial"], record["event"]
         if event == "trial":
             self._add_trial(record)
-        trial = self.trials[number]
-        trial.revision = self.revision
-        if event == "start" and self._clock is None:
+        elif event == "start" and self._clock is None:
             self._clock = record["time"] - record["seconds"]
-        if self._clock is not None and trial.confirms is None:
-            self.running_seconds += max(0.0, record["time"] - self._clock)
-            self._clock = record["time"]
+        trial = self._touch(record)
         match event:
             case "start":
                 trial.attempts.append(
@@ -203,8 +211,6 @@ class History:
                 )
                 trial.commit = self.run["commit"]
                 self._rewind(trial, record["epoch"])
-            case "reports":
-                self._add_reports(trial, record)
             case "lost":
                 trial.losses += 1
             case "reopen":
