@@ -1,16 +1,24 @@
 """Chooses which files of a study's folder travel to a cluster."""
 
+import fnmatch
 import os
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from fnmatch import fnmatch
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 LARGEST_FILE = 100 * 10**6
-_SECRETS = (".env", ".env.*", "*.env", ".envrc", ".netrc", ".ssh", ".aws")
-_CLUTTER = (".git", ".schuss", "__pycache__", ".*_cache", ".ipynb_checkpoints", ".DS_Store")
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, patterns)))
+
+
+_SECRET = _any_of(".env", ".env.*", "*.env", ".envrc", ".netrc", ".ssh", ".aws")
+_CLUTTER = _any_of(".git", ".schuss", "__pycache__", ".*_cache", ".ipynb_checkpoints", ".DS_Store")
+_UNFIT_LETTER = re.compile(r"[\\\ud800-\udfff]")
 
 
 @dataclass
@@ -21,22 +29,22 @@ class Shipment:
 
 def choose_files(folder: Path, never: Collection[Path] = (), largest: int = LARGEST_FILE) -> Shipment:
     """All but what git ignores, secrets, virtual environments, large files and the paths in `never`."""
-    shipment = Shipment()
-    rules = {folder: _inherited_rules(folder)}
-    for name, subfolders, files in os.walk(folder, followlinks=True):
-        here = Path(name)
-        in_force = rules.pop(here) + _rules_of(here)
-        for entry in sorted(subfolders + files):
-            path = here / entry
-            is_clutter = any(fnmatch(entry, pattern) for pattern in _CLUTTER) or path.resolve() in never
-            reason = None if is_clutter else _reason_to_leave(path, in_force, largest)
-            if reason:
-                shipment.left_out[path.relative_to(folder).as_posix()] = reason
-            elif not is_clutter and path.is_dir():
-                rules[path] = in_force
-            elif not is_clutter:
-                shipment.files[path.relative_to(folder).as_posix()] = path.stat().st_size
-        subfolders[:] = [subfolder for subfolder in sorted(subfolders) if here / subfolder in rules]
+    shipment, kept_back = Shipment(), set(map(str, never))
+    waiting = [(folder, "", _inherited_rules(folder))]
+    while waiting:
+        here, prefix, inherited = waiting.pop()
+        rules, real_here = inherited + _rules_of(here), str(here.resolve())
+        # Texts and a folder's own entries, since paths and system calls would take seconds for a data set.
+        for entry in sorted(os.scandir(here), key=lambda entry: entry.name):
+            real = os.path.realpath(entry) if entry.is_symlink() else f"{real_here}/{entry.name}"
+            if _CLUTTER.match(entry.name) or real in kept_back:
+                continue
+            if reason := _reason_to_leave(entry, real, rules, largest):
+                shipment.left_out[prefix + entry.name] = reason
+            elif entry.is_dir():
+                waiting.append((Path(entry), f"{prefix}{entry.name}/", rules))
+            else:
+                shipment.files[prefix + entry.name] = entry.stat().st_size
     return shipment
 
 
@@ -56,32 +64,37 @@ def _inherited_rules(folder: Path) -> Rules:
     rules = [
         rule for above in reversed(folder.parents) if above.is_relative_to(top) for rule in _rules_of(above)
     ]
-    return [] if _is_ignored(folder, rules) else rules
+    return [] if _is_ignored(f"{folder}/", rules) else rules
 
 
-def _is_ignored(path: Path, rules: Rules) -> bool:
+def _is_ignored(path: str, rules: Rules) -> bool:
+    """The path of a folder ends in a slash."""
     for base, spec in reversed(rules):  # the nearest file that has a say wins
-        verdict = spec.check_file(path.relative_to(base).as_posix() + "/" * path.is_dir()).include
+        verdict = spec.check_file(path.removeprefix(str(base)).lstrip("/")).include
         if verdict is not None:
             return verdict
     return False
 
 
-def _reason_to_leave(path: Path, rules: Rules, largest: int) -> str | None:
-    if (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists():
+def _reason_to_leave(entry: os.DirEntry[str], real: str, rules: Rules, largest: int) -> str | None:
+    # `entry.is_dir` would raise for a link that leads to itself.
+    is_folder = os.path.isdir(real) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
+    if is_folder and any(os.access(f"{real}/{sign}", os.F_OK) for sign in ("pyvenv.cfg", "conda-meta")):
         return "a virtual environment"
-    if any(fnmatch(name, pattern) for pattern in _SECRETS for name in (path.name, path.resolve().name)):
+    if _SECRET.match(entry.name) or _SECRET.match(real.rpartition("/")[2]):
         return "may hold secrets"
-    if _is_ignored(path, rules):
+    if _is_ignored(entry.path + "/" * is_folder, rules):
         return "in .gitignore"
-    if any(letter == "\\" or "\ud800" <= letter <= "\udfff" for letter in path.name):
+    if _UNFIT_LETTER.search(entry.name):
         return "a name that an archive cannot hold"
-    if path.is_dir():
-        is_loop = path.is_symlink() and any(
-            above.resolve().is_relative_to(path.resolve()) for above in path.parents
+    if not os.access(real, os.R_OK | os.X_OK * is_folder):
+        return "cannot be read"
+    if is_folder:
+        is_loop = entry.is_symlink() and any(
+            above.resolve().is_relative_to(real) for above in Path(entry).parents
         )
         return "a link to a folder that holds it" if is_loop else None
-    if not path.is_file():
+    if not entry.is_file():
         return "no plain file"
-    size = path.stat().st_size
+    size = entry.stat().st_size
     return f"too large: {size / 1e6:.1f} MB" if size > largest else None

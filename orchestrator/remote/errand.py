@@ -4,6 +4,7 @@ that every cluster offers.
 
 import base64
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,10 +22,13 @@ def as_lines(what: str, data: bytes) -> Iterator[str]:
 
 
 def answer_in(what: str, log: str) -> bytes:
-    mark, lines = f"[{what}] ", log.splitlines()
-    if not (marked := [line.removeprefix(mark) for line in lines if line.startswith(mark)]):
-        raise InputError(f"the cluster could not get at the study's {what}:\n" + "\n".join(lines[-5:]))
-    return base64.b64decode("".join(marked))
+    # A line at a time, since the log may be hundreds of megabytes.
+    parts = [base64.b64decode(line[1]) for line in re.finditer(rf"^\[{what}\] ?(.*)", log, re.MULTILINE)]
+    if not parts:
+        raise InputError(
+            f"the cluster could not get at the study's {what}:\n" + "\n".join(log.splitlines()[-5:])
+        )
+    return b"".join(parts)
 
 
 def cut_short(what: str) -> InputError:

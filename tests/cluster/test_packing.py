@@ -19,6 +19,7 @@ from packaging.requirements import Requirement
 from schuss.cluster import bootstrap
 from schuss.cluster.k8s.patching import patched
 from schuss.cluster.parcel import job_name
+from schuss.cluster.shipping import choose_files
 from schuss.orchestrator.study.definition import describe, shareable_text
 
 BASE = {"image": "registry.test/schuss:1", "volume": "results"}
@@ -73,6 +74,32 @@ def test_the_folder_ships_without_storage_environments_secrets_and_what_git_igno
         assert line in done.stderr
     os.utime(laptop.folder / "train.py", (1, 1))
     assert render(laptop)[1].stdout == done.stdout
+
+
+def test_links_are_followed_unless_they_lead_to_secrets_storage_nowhere_or_in_a_circle(tmp_path):
+    names = ["outside/data.csv", "outside/.env", "study/storage/journal", "study/logs/a", "study/lib/logs"]
+    write_files(tmp_path, dict.fromkeys(names, b"1") | {".git/HEAD": b"", ".gitignore": b"/study/logs/\n"})
+    folder = tmp_path / "study"
+    links = {
+        "data": "../outside",
+        "keys": "../outside/.env",
+        "old": "storage",
+        "up": "..",
+        "gone": "x",
+        "me": "me",
+    }
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+    shipment = choose_files(folder, never=[folder / "storage"])
+    assert shipment.files == {"data/data.csv": 1, "lib/logs": 1}
+    assert shipment.left_out == {
+        "data/.env": "may hold secrets",
+        "keys": "may hold secrets",
+        "logs": "in .gitignore",
+        "up": "a link to a folder that holds it",
+        "gone": "cannot be read",
+        "me": "cannot be read",
+    }
 
 
 def test_a_folder_that_is_too_large_names_its_largest_files(laptop):
