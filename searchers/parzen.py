@@ -51,7 +51,7 @@ class Mixture:
 
 
 def split(
-    features: Features, ranked: Array, valued: int, trials: int, gamma: float, zoom: float = 1.0
+    features: Features, ranked: Array, valued: int, trials: float, gamma: float, zoom: float = 1.0
 ) -> tuple[Mixture, Mixture]:
     """l and g from points in order of merit, of which the first `valued` have a value.
 

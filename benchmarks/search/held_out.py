@@ -1,8 +1,7 @@
 """Small learning problems that measure the aids. No constant of the searchers was chosen on them.
 
-Develop on `problems.py`. Once a family here has guided a change, move it there and write a new one.
-A variant is another data set of the same kind. Every model is really fitted, in a few milliseconds,
-and each loss also takes the `seed` of the fit.
+Once a family here has guided a change, move it to `fitted_problems.py`, which is of the same form, and
+write a new one.
 """
 
 import math
@@ -10,135 +9,138 @@ from functools import cache, partial
 
 import numpy as np
 from problems import Problem
-from sklearn.datasets import load_diabetes
+from scipy.special import log_softmax, logsumexp
+from sklearn.datasets import load_breast_cancer, load_digits
 
-from schuss.searchers.space import Choice, Float, Int, momentum
+from schuss.searchers.space import Choice, Float, Int
 
 
 @cache
-def _teacher_samples(variant: int) -> tuple[np.ndarray, np.ndarray]:
-    """Noisy outputs of a random network with six hidden units."""
-    rng = np.random.default_rng([1, variant])
-    x = rng.standard_normal((600, 6 + variant))
-    y = np.abs(x @ rng.standard_normal((x.shape[1], 6))) @ rng.standard_normal(6)
-    return x, (y - y.mean()) / y.std() + rng.normal(0, 0.2, len(y))
+def _mislabelled_digits(variant: int) -> tuple[np.ndarray, np.ndarray]:
+    """600 images, of which the first 200 train, and a tenth of those have a random label."""
+    (x, y), rng = load_digits(return_X_y=True), np.random.default_rng([4, variant])
+    rows = rng.permutation(len(y))[:600]
+    labels = np.where((np.arange(600) < 200) & (rng.random(600) < 0.1), rng.integers(10, size=600), y[rows])
+    return (x[rows] - x.mean(axis=0)) / (6 + 2 * variant), np.eye(10)[labels]
 
 
-def _network_error(variant: int, config: dict, seed: int = 0) -> float:
-    """Of one hidden layer that mini-batch momentum trains on half of the samples."""
-    (x, y), rng, width = _teacher_samples(variant), np.random.default_rng(seed), config["width"]
-    first = rng.normal(0, config["init"] / math.sqrt(x.shape[1]), (x.shape[1], width))
-    weights = [first, np.zeros(width), rng.normal(0, 1 / math.sqrt(width), width)]
-    velocities = [np.zeros_like(each) for each in weights]
-    steps = config["steps"]
-    with np.errstate(all="ignore"):
-        for step, rows in enumerate(rng.integers(300, size=(steps, 32))):
-            hidden = np.maximum(x[rows] @ weights[0] + weights[1], 0)
-            errors = (hidden @ weights[2] - y[rows]) / len(rows)
-            back = np.outer(errors, weights[2]) * (hidden > 0)
-            gradients = x[rows].T @ back, back.sum(axis=0), errors @ hidden
-            for weight, velocity, gradient in zip(weights, velocities, gradients, strict=True):
-                velocity *= config["momentum"]
-                velocity += gradient + config["weight_decay"] * weight
-                weight -= config["lr"] * (1 - step / steps) * velocity
-        error = float(((np.maximum(x[300:] @ weights[0] + weights[1], 0) @ weights[2] - y[300:]) ** 2).mean())
-    return error if error < 100 else math.nan
+def _softmax_loss(variant: int, config: dict, seed: int = 0) -> float:
+    """Of a linear classifier that AdamW trains on noisy inputs."""
+    (x, y), rng = _mislabelled_digits(variant), np.random.default_rng(seed)
+    weights, mean, square = np.zeros((3, 64, 10))
+    for step, rows in enumerate(rng.integers(200, size=(config["steps"], config["batch_size"])), 1):
+        inputs = x[rows] + config["noise"] * rng.standard_normal((len(rows), 64))
+        odds = np.exp((logits := inputs @ weights) - logits.max(axis=1, keepdims=True))
+        gradient = inputs.T @ (odds / odds.sum(axis=1, keepdims=True) - y[rows]) / len(rows)
+        mean += (1 - config["beta1"]) * (gradient - mean)
+        square += 0.01 * (gradient**2 - square)
+        update = mean / (1 - config["beta1"] ** step) / (np.sqrt(square / (1 - 0.99**step)) + config["eps"])
+        weights -= config["lr"] * (update + config["weight_decay"] * weights)
+    return float(-(log_softmax(x[200:] @ weights, axis=1) * y[200:]).sum(axis=1).mean())
 
 
-def network(variant: int = 0) -> Problem:
+def softmax(variant: int = 0) -> Problem:
     space = {
-        "lr": Float(1e-4, 3, log=True),
-        "momentum": momentum(0.1, 0.995, lr="lr"),
-        "weight_decay": Float(1e-6, 0.3, log=True),
-        "width": Int(4, 64, log=True),
-        "steps": Int(40, 200, log=True),
-        "init": Float(0.01, 10, log=True),
+        "lr": Float(1e-4, 1, log=True),
+        "beta1": Float(0, 0.99),
+        "eps": Float(1e-8, 1, log=True),
+        "weight_decay": Float(1e-4, 1, log=True),
+        "noise": Float(0, 2),
+        "batch_size": Int(4, 48, log=True),
+        "steps": Int(20, 120, log=True),
     }
     return Problem(
-        "network", space, partial(_network_error, variant), lambda c: c["width"] * c["steps"] / 1e3
+        "softmax", space, partial(_softmax_loss, variant), lambda c: c["batch_size"] * c["steps"] / 1e3
     )
 
 
 @cache
-def _ratings(variant: int) -> tuple[np.ndarray, np.ndarray]:
-    """A noisy table with falling singular values and an offset for each column, and which cells are known."""
-    rng = np.random.default_rng([2, variant])
-    table = rng.standard_normal((60, 10)) / np.arange(1, 11) ** 0.7 @ rng.standard_normal((10, 40))
-    table += rng.normal(0, 0.7, 40) + rng.normal(0, 0.3 + 0.1 * variant, table.shape)
-    return table, rng.random(table.shape) < 0.4 - 0.03 * variant
+def _series(variant: int) -> tuple[np.ndarray, np.ndarray]:
+    """The input and the output of a nonlinear autoregressive system, whose memory grows with the variant."""
+    lag, inputs, outputs = (
+        5 + variant,
+        np.random.default_rng([5, variant]).uniform(0, 0.5, 500),
+        np.zeros(500),
+    )
+    for now in range(lag, 500):
+        echo = outputs[now - 1] * (0.3 + 0.05 * outputs[now - lag : now].sum())
+        outputs[now] = np.tanh(echo + 1.5 * inputs[now - lag + 1] * inputs[now] + 0.1)
+    return 4 * inputs - 1, (outputs - outputs.mean()) / outputs.std()
 
 
-def _completion_error(variant: int, config: dict, seed: int = 0) -> float:
-    """Of alternating least squares, on the cells that it has not seen."""
-    (table, known), rank = _ratings(variant), config["rank"]
-    offsets = (table * known).sum(axis=0) / (known.sum(axis=0) + config["damping"])
+def _reservoir_error(variant: int, config: dict, seed: int = 0) -> float:
+    """Of an echo state network: a random recurrent layer, with a readout by ridge regression."""
+    (inputs, outputs), rng, size = _series(variant), np.random.default_rng(seed), config["size"]
+    links = rng.normal(0, config["radius"] / math.sqrt(size), (size, size))
+    drives = np.outer(inputs, rng.normal(0, config["input_scale"], size)) + rng.normal(
+        0, config["bias"], size
+    )
+    states = np.zeros((501, size))
+    for now, drive in enumerate(drives):
+        states[now + 1] = states[now] + config["leak"] * (np.tanh(links @ states[now] + drive) - states[now])
+    fitted = slice(20, 20 + config["samples"])
+    x, level = states[1:] - states[1:][fitted].mean(axis=0), outputs[fitted].mean()
+    readout = np.linalg.solve(
+        x[fitted].T @ x[fitted] + config["ridge"] * np.eye(size), outputs[fitted] @ x[fitted]
+    )
+    return float(((x[350:] @ readout + level - outputs[350:]) ** 2).mean())
 
-    def solve(others: np.ndarray, values: np.ndarray, mask: np.ndarray, penalty: float) -> np.ndarray:
-        grams = mask @ (others[:, :, None] * others[:, None]).reshape(len(others), -1)
-        counts = np.maximum(mask.mean(axis=1), 0.01) ** config["count_power"]
-        grams = grams.reshape(-1, rank, rank) + penalty * counts[:, None, None] * np.eye(rank)
-        return np.linalg.solve(grams, ((values * mask) @ others)[..., None])[..., 0]
 
-    columns = np.random.default_rng(seed).normal(0, config["init"], (40, rank))
-    for _ in range(config["sweeps"]):
-        rows = solve(columns, table - offsets, known, config["row_penalty"])
-        columns = solve(rows, (table - offsets).T, known.T, config["column_penalty"])
-    return float(((rows @ columns.T + offsets - table)[~known] ** 2).mean())
-
-
-def factorisation(variant: int = 0) -> Problem:
+def reservoir(variant: int = 0) -> Problem:
     space = {
-        "rank": Int(1, 16, log=True),
-        "row_penalty": Float(1e-3, 100, log=True),
-        "column_penalty": Float(1e-3, 100, log=True),
-        "count_power": Float(0, 2),
-        "damping": Float(0.1, 300, log=True),
-        "init": Float(1e-3, 10, log=True),
-        "sweeps": Int(2, 12, log=True),
-    }
-    loss = partial(_completion_error, variant)
-    return Problem("factorisation", space, loss, lambda c: c["rank"] * c["sweeps"] / 10)
-
-
-@cache
-def _patients(variant: int, bins: int) -> tuple[np.ndarray, np.ndarray]:
-    """Every split of every feature of the diabetes data (Efron et al.), in an order of the variant's."""
-    x, y = load_diabetes(return_X_y=True)
-    order = np.random.default_rng([3, variant]).permutation(len(y))
-    edges = np.quantile(x, np.arange(1, bins) / bins, axis=0)
-    return (x[order, None] <= edges).reshape(len(y), -1).astype(float), (y[order] - y.mean()) / y.std()
-
-
-def _boosting_error(variant: int, config: dict, seed: int = 0) -> float:
-    """Of gradient-boosted stumps that are fitted to 250 patients."""
-    (splits, y), rng = _patients(variant, config["bins"]), np.random.default_rng(seed)
-    predictions = np.zeros(len(y))
-    for _ in range(config["rounds"]):
-        used, errors = rng.random(250) < config["subsample"], (y - predictions)[:250]
-        errors = {"square": errors, "huber": errors.clip(-0.7, 0.7), "absolute": np.sign(errors)}[
-            config["loss"]
-        ]
-        sums, counts = np.array([errors * used, used]) @ splits[:250]
-        rest = errors @ used - sums
-        left, right = sums / (counts + config["penalty"]), rest / (used.sum() - counts + config["penalty"])
-        best = ((left * sums + right * rest) * (rng.random(len(sums)) < config["split_share"])).argmax()
-        predictions += config["rate"] * np.where(splits[:, best], left[best], right[best])
-    return float(((y - predictions)[250:] ** 2).mean())
-
-
-def boosting(variant: int = 0) -> Problem:
-    space = {
-        "loss": Choice(["square", "huber", "absolute"]),
-        "rate": Float(1e-3, 1.5, log=True),
-        "rounds": Int(10, 120, log=True),
-        "bins": Int(2, 16, log=True),
-        "subsample": Float(0.1, 1),
-        "split_share": Float(0.03, 1, log=True),
-        "penalty": Float(0.01, 1000, log=True),
+        "size": Int(10, 100, log=True),
+        "samples": Int(60, 330, log=True),
+        "radius": Float(0.05, 1.6),
+        "input_scale": Float(0.01, 10, log=True),
+        "bias": Float(0.01, 3, log=True),
+        "leak": Float(0.1, 1),
+        "ridge": Float(1e-9, 10, log=True),
     }
     return Problem(
-        "boosting", space, partial(_boosting_error, variant), lambda c: c["rounds"] * c["bins"] / 100
+        "reservoir", space, partial(_reservoir_error, variant), lambda c: c["size"] * c["samples"] / 1e4
     )
 
 
-FAMILIES = (network, factorisation, boosting)
+@cache
+def _cells(variant: int) -> np.ndarray:
+    """Eight of the features of the Wisconsin breast cancer data (Wolberg et al.), standardised."""
+    x, rng = load_breast_cancer().data, np.random.default_rng([6, variant])
+    x = rng.permutation(x)[:, rng.permutation(x.shape[1])[:8]]
+    return (x - x.mean(axis=0)) / x.std(axis=0)
+
+
+def _mixture_loss(variant: int, config: dict, seed: int = 0) -> float:
+    """The perplexity of a feature under a mixture of normals, which EM fits to 150 samples."""
+    x, rng, count = _cells(variant), np.random.default_rng(seed), config["components"]
+    train, target = x[:150], {"pooled": np.cov(x[:150].T), "identity": np.eye(8)}[config["target"]]
+    shares = np.exp(
+        log_softmax(-((train - train[rng.choice(150, count, False), None]) ** 2).sum(axis=2), axis=0)
+    )
+    for rounds_left in reversed(range(config["rounds"])):
+        sizes = shares.sum(axis=1) + 1e-9
+        gaps = (train if rounds_left else x) - (shares @ train / sizes[:, None])[:, None]
+        scatter = (gaps[:, :150].mT * shares[:, None]) @ gaps[:, :150] + config["prior"] * target
+        covariances = scatter / (sizes + config["prior"])[:, None, None] * config["inflation"]
+        covariances += config["floor"] * np.eye(8)
+        logs = -((gaps @ np.linalg.inv(covariances)) * gaps).sum(axis=2) / 2
+        logs += (np.log(sizes / 150) - np.linalg.slogdet(2 * math.pi * covariances)[1] / 2)[:, None]
+        shares = np.exp(log_softmax(logs / config["temperature"], axis=0))
+    return math.exp(min(-logsumexp(logs[:, 150:], axis=0).mean() / 8, 20))
+
+
+def mixture(variant: int = 0) -> Problem:
+    space = {
+        "target": Choice(["pooled", "identity"]),
+        "components": Int(1, 12, log=True),
+        "rounds": Int(2, 12, log=True),
+        "prior": Float(0.01, 300, log=True),
+        "floor": Float(1e-5, 1, log=True),
+        "inflation": Float(0.3, 5, log=True),
+        "temperature": Float(0.2, 5, log=True),
+    }
+    return Problem(
+        "mixture", space, partial(_mixture_loss, variant), lambda c: c["components"] * c["rounds"] / 10
+    )
+
+
+FAMILIES = (softmax, reservoir, mixture)

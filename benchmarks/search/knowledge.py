@@ -1,6 +1,6 @@
 """What warm starts, guesses, costs and constraints gain over a plain search, and what ending early loses.
 
-OMP_NUM_THREADS=1 python benchmarks/search/knowledge.py [--seeds 20] [--development] [GP-EI] [TPE]
+OMP_NUM_THREADS=1 python benchmarks/search/knowledge.py [--seeds 40] [--development] [GP-EI] [TPE]
 """
 
 import argparse
@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+import fitted_problems
 import held_out
 import numpy as np
 import problems
@@ -148,7 +149,7 @@ def measure(name: str, families: Sequence[Family], seeds: int) -> None:
         show(arm.__name__.replace("_", " "), runs(arm), plain)
     show("cost", runs(timed, "seconds"), runs(timed, None))
     show("constraint", runs(limited, True), runs(limited, False))
-    ends, lost = np.array([ended(name, family, seed) for family in families for seed in range(seeds // 2)]).T
+    ends, lost = np.array([ended(name, family, seed) for family in families for seed in range(seeds // 4)]).T
     print(
         f"{name}, convergence: {(ends < 150).mean():.0%} of studies end before trial 150, on average at"
         f" {ends.mean():.0f}; regret lost: mean {lost.mean():.3f}, most {lost.max():.3f}"
@@ -158,11 +159,12 @@ def measure(name: str, families: Sequence[Family], seeds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("searchers", nargs="*", default=["GP-EI", "TPE"])
-    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--seeds", type=int, default=40)
     parser.add_argument("--development", action="store_true", help="use the problems that may guide changes")
     options = parser.parse_args()
+    families = problems.FAMILIES + fitted_problems.FAMILIES if options.development else held_out.FAMILIES
     for name in options.searchers:
-        measure(name, (problems if options.development else held_out).FAMILIES, options.seeds)
+        measure(name, families, options.seeds)
 
 
 if __name__ == "__main__":

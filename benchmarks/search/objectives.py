@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 from contest import RIVALS, budget_share, contestant, study
-from held_out import boosting, factorisation, network
+from fitted_problems import boosting, factorisation, network
+from held_out import mixture, reservoir, softmax
 from joblib import Memory
 from problems import Problem, kernel_ridge, quadratic, valleys
 
@@ -27,12 +28,16 @@ DEVELOPMENT = {
     "quadratic": _with_seconds(quadratic()),
     "kernel ridge": _with_seconds(kernel_ridge()),
     "valleys": _with_seconds(valleys(), lambda c: (c["x2"] - 0.9) ** 2 + (c["x3"] - 0.1) ** 2),
-}
-HELD_OUT = {
     "network": _with_seconds(network()),
     "boosting": _with_seconds(boosting()),
     "factorisation": _with_seconds(factorisation()),
     "two networks": _with_seconds(network(), network(2).loss),
+}
+HELD_OUT = {
+    "softmax": _with_seconds(softmax()),
+    "reservoir": _with_seconds(reservoir()),
+    "mixture": _with_seconds(mixture()),
+    "two reservoirs": _with_seconds(reservoir(), reservoir(3).loss),
 }
 
 
