@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +15,7 @@ from schuss.orchestrator.trial.folder import MirroredFolder, TrialFolder
 from schuss.orchestrator.trial.head_files import HeadFiles
 from schuss.orchestrator.trial.messages import Assignment, Start, Task
 from schuss.orchestrator.trial.process import RunnerProcess
+from schuss.orchestrator.trial.scratch import scratch_folder
 from schuss.orchestrator.trial.supervisor import Limits, Supervisor
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -75,11 +75,9 @@ class Host:
         if self._runner:
             self._runner.end()
 
-    @cached_property
+    @property
     def _scratch(self) -> Path:
-        folder = Path(tempfile.gettempdir(), f"schuss-{self._plan.token}")
-        folder.mkdir(mode=0o700, exist_ok=True)
-        return folder
+        return scratch_folder(self._plan.token)
 
     @cached_property
     def code_folder(self) -> Path:
