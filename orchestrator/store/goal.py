@@ -20,6 +20,7 @@ class Confirmation:
     trial: "Trial"
     values: list[float]
     failures: int
+    compared: int  # how many configs ran again, this one counted in
 
     @property
     def mean(self) -> float:
@@ -27,12 +28,16 @@ class Confirmation:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """Student's 95% interval of the mean."""
+        """Student's interval of the mean, widened after Bonferroni: at 95% all the compared ones hold.
+
+        A plain one would miss too often for the winner, which is again picked partly for its luck.
+        """
         if len(self.values) < 2:
             return None
         from scipy.special import stdtrit
 
-        half = float(stdtrit(len(self.values) - 1, 0.975)) * stdev(self.values) / len(self.values) ** 0.5
+        reach = float(stdtrit(len(self.values) - 1, 1 - 0.025 / self.compared))
+        half = reach * stdev(self.values) / len(self.values) ** 0.5
         return self.mean - half, self.mean + half
 
 
@@ -76,8 +81,8 @@ class Goal:
         for trial in trials:
             ended = [rerun for rerun in trial.reruns if rerun.end and rerun.end.get("cause") != "lost"]
             if values := [rerun.value for rerun in ended if rerun.value is not None]:
-                found.append(Confirmation(trial, values, len(ended) - len(values)))
+                found.append((trial, values, len(ended) - len(values)))
         return sorted(
-            found,
+            (Confirmation(*each, compared=len(found)) for each in found),
             key=lambda each: (each.failures / (each.failures + len(each.values)), self.sign * each.mean),
         )

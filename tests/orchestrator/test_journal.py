@@ -196,7 +196,8 @@ def test_reruns_on_fresh_seeds_unseat_a_lucky_trial(folder):
     best = Study(folder.file).best()
     assert best["number"] == 1
     assert best["confirmed"]["mean"] == pytest.approx(0.3)
-    assert best["confirmed"]["interval"] == pytest.approx([0.0516, 0.5484], abs=1e-4)
+    half = 6.205 * 0.1 / 3**0.5  # Student's t at 97.5% for each of the two
+    assert best["confirmed"]["interval"] == pytest.approx([0.3 - half, 0.3 + half], abs=1e-4)
 
 
 def test_a_target_ends_the_study(folder):
