@@ -15,6 +15,7 @@ Only the coefficients differ. Two numbers are kept beside each buffer: `scale`, 
 and `lead`, with true weights = p + lead·b, since under NAG p is the look-ahead point.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -145,7 +146,8 @@ class _VelocityOptimizer(Optimizer):
                 raise ValueError(f"{name} must be at least 0 and below {limit}, not {options[name]}")
         if options["form"] not in ("classical", "pytorch"):
             raise ValueError(f"form must be 'classical' or 'pytorch', not {options['form']!r}")
-        super().add_param_group(param_group)
+        # Torch's wrapper only hides it from the compiler, which it takes seconds to import for that.
+        inspect.unwrap(Optimizer.add_param_group)(self, param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step with the gradients at hand, or with those that `closure` computes."""

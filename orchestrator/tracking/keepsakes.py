@@ -1,6 +1,10 @@
 """What goes to MLflow only once a study has ended, since it is large and only the best trials keep it."""
 
 import os
+import threading
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -24,11 +28,25 @@ def send_checkpoint(client: MlflowClient, run_id: str, trial: Trial, files: File
                 entries.log(client, run_id, tags={"checkpoint_epoch": epoch})
 
 
+@cache
+def load_exporter() -> threading.Thread:
+    """Imports torch and its tracer in the background, or the end of a study would wait seconds for them."""
+
+    def load() -> None:
+        with suppress(Exception):  # `send_model` meets it again, and tells of it
+            import_module("schuss.trainables.trained")
+            import_module("torch._dynamo")
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the driver was given no GPU
+    (thread := threading.Thread(target=load, daemon=True)).start()
+    return thread
+
+
 def send_model(client: MlflowClient, run_id: str, trial: Trial, files: Files, code_folder: Path) -> None:
     """Makes `runs:/<id>/model` a model that `mlflow.pytorch.load_model` loads."""
     if "model_uri" in client.get_run(run_id).data.tags:
         return
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the driver was given no GPU
+    load_exporter().join()
     with files.on_disk(f"{trial_key(trial.number)}/{ARTIFACTS}") as artifacts, TemporaryDirectory() as folder:
         try:
             from schuss.trainables import export_model

@@ -68,6 +68,13 @@ class Mirror:
         """Works for about a second, and returns whether MLflow is level with the journal."""
         self._read()
         created, unfinished = {}, self._history.unfinished
+        if (
+            self._history.leader
+            and unfinished
+            and not self._history.stop
+            and keepsakes.has_model(self._history.settings)
+        ):
+            keepsakes.load_exporter()
         # Running trials first: people watch their curves, and they may wait for their run.
         running = [number for number in unfinished if number in self._behind]
         ended = [number for number in self._behind if number not in unfinished]

@@ -254,6 +254,13 @@ def test_a_bad_config_names_the_cause(change, message):
         last(SMALL | change)
 
 
+def test_a_trial_spares_itself_the_import_of_the_compiler():
+    code = (
+        f"import sys, schuss.trainables as t; list(t.train({SMALL})); print('torch._dynamo' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
 def test_importing_the_package_loads_no_torch():
     code = "import sys, schuss.trainables; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
