@@ -7,18 +7,22 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import requests
 from stage import SPACE, staged
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from simulation import UNIT, Simulation
+from workspace import free_port, wait_for
 
 SCHUSS = [sys.executable, "-m", "schuss.orchestrator"]
 # Trials, parameters, and reports a trial.
 SIZES = [(10, 2, 1), (10_000, 6, 10), (1000, 100, 10), (10, 2, 10_000)]
 COMMANDS = ["check", "trials", "trials --csv", "best", "add", "report", "k8s render --image ray"]
-CALLS = ["trials", "best", "front", "importance", "advice", "figures"]
+CALLS = ["trials()", "best()", "front()", "importance()", "advice()", "figures()", "report()", "add({})"]
 REPEATS = 3
 
 FIRST_TRIAL = """
@@ -72,22 +76,66 @@ def simulate(folder: Path, trials: int, parameters: int, reports: int) -> None:
     Simulation(folder, trial, [(f"10.0.0.{node}", []) for node in range(8)], space=space, **settings).finish()
 
 
-def reading() -> None:
-    print(f"import ray.tune: {least_seconds([sys.executable, '-c', 'import ray.tune'])} s")
-    print(f"schuss --help: {least_seconds([*SCHUSS, '--help'])} s")
-    rows = {f"schuss {text}": [*SCHUSS, *text.split(), "study.yaml"] for text in COMMANDS}
-    rows["schuss add"].append("x0=0.5")
-    code = "from schuss.orchestrator import Study; Study('study.yaml').{}()"
-    rows |= {f"Study.{name}()": [sys.executable, "-c", code.format(name)] for name in CALLS}
+@contextmanager
+def simulated_studies() -> Iterator[list[Path]]:
     with tempfile.TemporaryDirectory() as name:
         folders = [Path(name, str(index)) for index in range(len(SIZES))]
         for folder, size in zip(folders, SIZES, strict=True):
             folder.mkdir()
             simulate(folder, *size)
         print(f"Seconds for these trials, parameters and reports a trial: {SIZES}")
+        yield folders
+
+
+def reading() -> None:
+    print(f"import ray.tune: {least_seconds([sys.executable, '-c', 'import ray.tune'])} s")
+    print(f"schuss --help: {least_seconds([*SCHUSS, '--help'])} s")
+    rows = {f"schuss {text}": [*SCHUSS, *text.split(), "study.yaml"] for text in COMMANDS}
+    rows["schuss add"].append("x0=0.5")
+    code = "from schuss.orchestrator import Study; Study('study.yaml').{}"
+    rows |= {f"Study.{name}": [sys.executable, "-c", code.format(name)] for name in CALLS}
+    with simulated_studies() as folders:
         for title, command in rows.items():
             cells = " | ".join(least_seconds(command, folder) for folder in folders)
             print(f"| `{title}` | {cells} |", flush=True)
+
+
+def seconds_to_ui(folder: Path) -> str:
+    """Until the server has answered with the first page of runs."""
+    port, began = free_port(), time.perf_counter()
+
+    def has_runs() -> bool:
+        with suppress(requests.ConnectionError):
+            query = {"experiment_ids": ["1"], "max_results": 100}
+            return (
+                "runs"
+                in requests.post(f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/search", json=query).json()
+            )
+        return False
+
+    command = [*SCHUSS, "ui", "study.yaml", f"--port={port}"]
+    with subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as server:
+        try:
+            wait_for(has_runs)
+            return f"{time.perf_counter() - began:.1f}"
+        finally:
+            server.terminate()
+
+
+def tracking() -> None:
+    def sync(folder: Path) -> str:
+        return "{:.1f} ({:.0f} MB)".format(*measured([*SCHUSS, "sync", "study.yaml"], folder))
+
+    rows = {
+        "`schuss sync`, of everything": sync,
+        "`schuss sync`, of nothing": sync,
+        "`schuss ui`": seconds_to_ui,
+    }
+    with simulated_studies() as folders:
+        for title, measure in rows.items():
+            print(f"| {title} | {' | '.join(map(measure, folders))} |", flush=True)
 
 
 def start() -> None:
@@ -114,10 +162,12 @@ def artifact() -> None:
             file.with_name("large.py").write_text(LARGE_ARTIFACT)
             seconds, memory = measured([*SCHUSS, "run", str(file)])
             print(f"A study with an artifact of {megabytes:,} MB: {seconds:.1f} s, {memory:.0f} MB")
+            seconds, memory = measured([*SCHUSS, "best", file.name, "--download=best"], file.parent)
+            print(f"Its download: {seconds:.1f} s, {memory:.0f} MB")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (reading, start, artifact)}
+    parts = {part.__name__: part for part in (reading, tracking, start, artifact)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     for part in parser.parse_args().parts:

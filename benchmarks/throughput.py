@@ -11,6 +11,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+from peer import tune_with_optuna
 from stage import SPACE, staged
 
 from schuss.orchestrator import Study
@@ -25,37 +26,16 @@ def run_schuss(file: Path, trials: int, slots: int, sleep: float) -> None:
 
 
 def run_peer(file: Path, trials: int, slots: int, sleep: float) -> None:
-    """With all that speeds it up: reused actors, a pending trial a slot, no local loggers, no table."""
-    import optuna
-    import ray
     import simulated
-    from ray import tune
-    from ray.air.integrations.mlflow import MLflowLoggerCallback
-    from ray.tune.search.optuna import OptunaSearch
+    from ray import cloudpickle, tune
 
     def trial(config: dict) -> None:
         for metrics in simulated.fit(config):
             tune.report(metrics)
 
-    ray.cloudpickle.register_pickle_by_value(simulated)
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    uri = f"sqlite:///{file.parent}/.schuss/mlflow.db"
-    tracker = MLflowLoggerCallback(uri, experiment_name="Default", save_artifact=True)
-    settings = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_MAX_PENDING_TRIALS_PG": str(slots)}
-    with variables(settings | {"RAY_AIR_NEW_OUTPUT": "0", "MLFLOW_TRACKING_URI": uri}):
-        tune.Tuner(
-            trial,
-            param_space={name: tune.uniform(0, 1) for name in SPACE} | {"reports": REPORTS, "sleep": sleep},
-            tune_config=tune.TuneConfig(
-                "min",
-                "loss",
-                OptunaSearch(seed=0),
-                num_samples=trials,
-                max_concurrent_trials=slots,
-                reuse_actors=True,
-            ),
-            run_config=tune.RunConfig(storage_path=str(file.parent), verbose=0, callbacks=[tracker]),
-        ).fit()
+    cloudpickle.register_pickle_by_value(simulated)
+    space = {name: tune.uniform(0, 1) for name in SPACE} | {"reports": REPORTS, "sleep": sleep}
+    tune_with_optuna(trial, space, file.parent, trials, slots)
 
 
 def seconds_for(side, trials: int, slots: int, sleep: float) -> float:
