@@ -27,6 +27,8 @@ def _listen(is_finishing: threading.Event) -> None:
 
 
 def main() -> None:
+    # Ray and batch schedulers send it to every process of a job, and the driver has last records for us.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     driver = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # MLflow prints links
 

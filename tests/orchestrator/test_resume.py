@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,12 @@ def test_a_study_goes_on_after_each_kind_of_signal_and_is_then_extended(workspac
     for attempts, number in enumerate([signal.SIGINT, signal.SIGKILL], start=1):
         process = workspace.start()
         wait_for(lambda: [len(trial.attempts) for trial in held(workspace) if trial.run_id] == [attempts] * 2)  # noqa: B023
+        # As from a scheduler that tells every process of the job: this one must wait for the driver's word.
+        children = psutil.Process(process.pid).children()
+        (follower,) = (child for child in children if child.cmdline()[-1].endswith("follower"))
+        follower.terminate()
+        time.sleep(0.5)
+        assert follower.status() != psutil.STATUS_ZOMBIE
         os.killpg(process.pid, number)
         workspace.finish(process, 130 if number == signal.SIGINT else -number)
         if number == signal.SIGINT:
