@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -34,9 +35,9 @@ def add_files(folder: Path, count: int, size: int) -> None:
 
 
 def show(folder: Path, line: str, rival: list[str] | None = None) -> None:
-    text = f"  schuss {line}: {measured([*SCHUSS, *line.split()], folder)[0]:.2f} s"
+    text = f"  schuss {line}: {measured([*SCHUSS, *line.split()], folder):.2f} s"
     if rival:
-        text += f"; ray job {rival[0]}: {measured([*RAY_JOB, *rival], folder)[0]:.2f} s"
+        text += f"; ray job {rival[0]}: {measured([*RAY_JOB, *rival], folder):.2f} s"
     print(text, flush=True)
 
 
@@ -69,6 +70,7 @@ def on_kubernetes(folder: Path, workers: int, files: int, lines: int) -> None:
     add_files(folder, files, 200)
     with tempfile.TemporaryDirectory() as name, api_server(Path(name)) as kube:
         kube.enter_new_namespace()
+        time.sleep(5)  # for that long the server holds back objects of a new kind
         with variables({"KUBECONFIG": str(kube.config), "no_proxy": "*"}):
             show(folder, "k8s launch study.yaml --no-wait --image ray --set kubernetes.volume=results")
             kube.set_job_status("Running")

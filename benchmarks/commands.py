@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -39,6 +38,12 @@ if __name__ == "__main__":
     space = {"x": tune.uniform(0, 1), "note": str(here / "called")}
     tune.Tuner(fit, param_space=space, run_config=tune.RunConfig(storage_path=str(here))).fit()
 """
+WEIGH = """
+import resource, subprocess, sys
+
+subprocess.run(sys.argv[1:], capture_output=True, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 LARGE_ARTIFACT = """
 import os
 
@@ -50,19 +55,23 @@ def fit(config):
 """
 
 
-def measured(command: list[str], folder: Path | None = None) -> tuple[float, float]:
-    """Seconds, and the megabytes of the largest process."""
+def measured(command: list[str], folder: Path | None = None) -> float:
     start = time.perf_counter()
-    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, command
-    return time.perf_counter() - start, usage.ru_maxrss / 1000
+    subprocess.run(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - start
+
+
+def seconds_and_memory(command: list[str], folder: Path) -> str:
+    """Of the largest process. A small one starts it, since a child inherits its parent's peak."""
+    start = time.perf_counter()
+    kilobytes = subprocess.check_output([sys.executable, "-c", WEIGH, *command], cwd=folder)
+    return f"{time.perf_counter() - start:.1f} s, {int(kilobytes) / 1000:.0f} MB"
 
 
 def least_seconds(command: list[str], folder: Path | None = None) -> str:
     """Slow commands run once."""
-    seconds = [measured(command, folder)[0]]
-    seconds += [measured(command, folder)[0] for _ in range(REPEATS - 1) if seconds[0] < 2]
+    seconds = [measured(command, folder)]
+    seconds += [measured(command, folder) for _ in range(REPEATS - 1) if seconds[0] < 2]
     return f"{min(seconds):.2f}"
 
 
@@ -126,11 +135,11 @@ def seconds_to_ui(folder: Path) -> str:
 
 def tracking() -> None:
     def sync(folder: Path) -> str:
-        return "{:.1f} ({:.0f} MB)".format(*measured([*SCHUSS, "sync", "study.yaml"], folder))
+        return f"{measured([*SCHUSS, 'sync', 'study.yaml'], folder):.1f}"
 
     rows = {
-        "`schuss sync`, of everything": sync,
-        "`schuss sync`, of nothing": sync,
+        "`schuss sync`, of the whole study": sync,
+        "`schuss sync`, with nothing to send": sync,
         "`schuss ui`": seconds_to_ui,
     }
     with simulated_studies() as folders:
@@ -160,10 +169,9 @@ def artifact() -> None:
     for megabytes in (1, 1000):
         with staged(trainable="large.py:fit", trials=1, space=SPACE | {"megabytes": megabytes}) as file:
             file.with_name("large.py").write_text(LARGE_ARTIFACT)
-            seconds, memory = measured([*SCHUSS, "run", str(file)])
-            print(f"A study with an artifact of {megabytes:,} MB: {seconds:.1f} s, {memory:.0f} MB")
-            seconds, memory = measured([*SCHUSS, "best", file.name, "--download=best"], file.parent)
-            print(f"Its download: {seconds:.1f} s, {memory:.0f} MB")
+            for words in (["run"], ["best", "--download=best"]):
+                used = seconds_and_memory([*SCHUSS, *words, file.name], file.parent)
+                print(f"schuss {' '.join(words)} with an artifact of {megabytes:,} MB: {used}")
 
 
 if __name__ == "__main__":
