@@ -20,8 +20,8 @@ from kube import api_server
 from workspace import wait_for
 
 from schuss.cluster.k8s.manifests import pod_from, pod_templates
-from schuss.orchestrator.engine.environment import variables
-from schuss.orchestrator.store.storage import Storage
+from schuss.orchestrator.environment import variables
+from schuss.orchestrator.storage.storage import Storage
 
 RAY_JOB = [str(Path(sys.executable).with_name("ray")), "job"]
 LOG_LINE = "Trial 1234 completed: loss 0.12345 at epoch 10\n"

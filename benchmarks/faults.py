@@ -19,8 +19,8 @@ from pathlib import Path
 import psutil
 from stage import SPACE, staged
 
-from schuss.orchestrator.engine.environment import QUIET_MLFLOW, variables
-from schuss.orchestrator.engine.ray_session import embedded_ray
+from schuss.orchestrator.environment import QUIET_MLFLOW, variables
+from schuss.orchestrator.execution.ray_session import embedded_ray
 from schuss.orchestrator.study.loading import StudyFile
 
 REPORTS = 6
@@ -78,7 +78,7 @@ class Scene:
         return False
 
     def _processes(self, victim: str) -> list[psutil.Process]:
-        mark = {"worker": "ray::StudyWorker", "follower": "tracking.follower", "trial": "trial.runner"}[
+        mark = {"worker": "ray::StudyWorker", "follower": "tracking.follower", "trial": "worker.runner"}[
             victim
         ]
         found = []

@@ -13,8 +13,8 @@ from peer import tune_with_optuna
 from stage import staged
 
 from schuss.orchestrator import Study
-from schuss.orchestrator.engine.environment import QUIET_MLFLOW, variables
-from schuss.orchestrator.engine.ray_session import embedded_ray
+from schuss.orchestrator.environment import QUIET_MLFLOW, variables
+from schuss.orchestrator.execution.ray_session import embedded_ray
 
 SLOTS, EPOCHS = 4, 15
 RATES, WIDTHS = (1e-3, 0.1), (8, 64)

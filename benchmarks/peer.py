@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from schuss.orchestrator.engine.environment import variables
+from schuss.orchestrator.environment import variables
 
 
 def tune_with_optuna(trial: Callable, space: dict, folder: Path, trials: int, slots: int) -> None:

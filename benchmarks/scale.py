@@ -15,8 +15,8 @@ import simulated
 from stage import SPACE, staged
 
 from schuss.orchestrator import Study
-from schuss.orchestrator.engine.ray_session import embedded_ray
-from schuss.orchestrator.trial.messages import Batch, Outcome, Question, Report, Start
+from schuss.orchestrator.execution.ray_session import embedded_ray
+from schuss.orchestrator.model.messages import Batch, Outcome, Question, Report, Start
 
 
 class Cluster:

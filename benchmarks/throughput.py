@@ -15,8 +15,8 @@ from peer import tune_with_optuna
 from stage import SPACE, staged
 
 from schuss.orchestrator import Study
-from schuss.orchestrator.engine.environment import QUIET_MLFLOW, variables
-from schuss.orchestrator.engine.ray_session import embedded_ray
+from schuss.orchestrator.environment import QUIET_MLFLOW, variables
+from schuss.orchestrator.execution.ray_session import embedded_ray
 
 REPORTS = 10
 

@@ -8,9 +8,9 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from schuss.orchestrator.remote.reading import Found, find
+from schuss.orchestrator.launching.reading import Found, find
+from schuss.orchestrator.model.history import History, Trial
 from schuss.orchestrator.review import downloading, selection, tables, winner
-from schuss.orchestrator.store.history import History, Trial
 from schuss.orchestrator.study.loading import StudyFile
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Study:
 
     def run(self, fresh: bool = False, quiet: bool = False) -> Self:
         """Runs, resumes or extends the study, on the Ray that this process has joined if there is one."""
-        from schuss.orchestrator.engine.run import run_study
+        from schuss.orchestrator.execution.run import run_study
 
         run_study(self._file, fresh, quiet)
         self._has_run = True
@@ -100,7 +100,7 @@ class Study:
 
     def add(self, config: dict[str, Any]) -> dict[str, Any]:
         """Queues a config as `schuss add` does, and returns it whole."""
-        from schuss.orchestrator.engine.adding import add_config
+        from schuss.orchestrator.execution.adding import add_config
 
         return add_config(self._file, self._find(), config)
 

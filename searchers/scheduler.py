@@ -51,7 +51,7 @@ class EarlyStopping(FIFOScheduler):
         if row is not None and loss is not None:
             before, reached = rungs_reached(history.epoch(row)), rungs_reached(epoch)
             self._owner.on_trial_result(trial.trial_id, result)
-            at_milestone = reached > before and reached in self._rungs and epoch < self.max_t
+            at_milestone = any(before < rung <= reached for rung in self._rungs) and epoch < self.max_t
             if at_milestone and should_stop(history, row, self.max_t):
                 self._owner.mark_stopped(trial.trial_id)
                 return self.STOP

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import settings
 from workspace import Workspace
 
-from schuss.orchestrator.engine.environment import QUIET_MLFLOW
-from schuss.orchestrator.engine.ray_session import embedded_ray
+from schuss.orchestrator.environment import QUIET_MLFLOW
+from schuss.orchestrator.execution.ray_session import embedded_ray
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

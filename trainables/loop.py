@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .scoring import Scoring
 from .settings import plain_config, read_settings
 from .trained import save_atomically, save_weights
 from .trainer import Trainer
@@ -65,7 +66,8 @@ def train(config: Mapping[str, Any]) -> Generator[dict[str, float], None, None]:
                     weights = _copy_to_cpu(trainer.network.state_dict())
                     progress.scored = {"epoch": progress.epochs, "metrics": dict(metrics), "network": weights}
             if diverged:
-                progress.scored = None
+                if _scoring().score == "last":
+                    progress.scored = None
                 yield dict.fromkeys(metrics, math.nan)
                 return
             if checkpoints and time.monotonic() - last_checkpoint >= settings.checkpoint_seconds:
@@ -91,10 +93,13 @@ def _read_checkpoint(folder: Path | None) -> dict[str, Any] | None:
 
 def _becomes_the_score(metrics: dict[str, float], scored: dict[str, Any] | None) -> bool:
     name = os.environ.get("SCHUSS_METRIC", "val_loss")
-    if scored is None or os.environ.get("SCHUSS_SCORE") != "best" or name not in metrics:
-        return True
-    gain = metrics[name] - scored["metrics"][name]
-    return gain > 0 if os.environ.get("SCHUSS_MODE") == "max" else gain < 0
+    return (
+        scored is None or name not in metrics or _scoring().replaces(metrics[name], scored["metrics"][name])
+    )
+
+
+def _scoring() -> Scoring:
+    return Scoring(os.environ.get("SCHUSS_SCORE", "last"), os.environ.get("SCHUSS_MODE", "min"))
 
 
 def _copy_to_cpu(state: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A trial's weights file, and the model that comes back from it."""
 
+import os
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ def save_weights(artifacts: Path, config: dict[str, Any], data: Data, scored: di
     scalings = [scaling and list(scaling) for scaling in (data.input_scaling, data.target_scaling)]
     recipe = {
         "config": config,
-        "root": str(Path.cwd()),
+        "root": os.environ.get("SCHUSS_FOLDER") or str(Path.cwd()),  # a trial's own folder is temporary
         "example": data.example,
         "outputs": data.task.outputs,
     }
@@ -39,7 +40,7 @@ def load_model(artifacts: Folder, root: Folder | None = None) -> nn.Module:
     """The model of a trial's scored epoch, in eval mode on the CPU. It takes raw inputs.
 
     A model of your own is built again by its function, whose file is looked for in `root`:
-    by default the folder that the trial ran in.
+    by default the folder of the study file.
     """
     return _rebuild(_read(artifacts, root))
 

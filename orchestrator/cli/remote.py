@@ -44,8 +44,8 @@ def submit(
     credentials: Credentials = True,
 ) -> None:
     """Run a study on a Ray cluster. The same command resumes it."""
-    from schuss.orchestrator.remote.place import Place, address_in_environment
-    from schuss.orchestrator.remote.sending import Sender
+    from schuss.orchestrator.launching.place import Place, address_in_environment
+    from schuss.orchestrator.launching.sending import Sender
 
     study = load(file, overrides)
     address = address or address_in_environment() or (Place.of(study) or Place()).address
@@ -67,7 +67,7 @@ def launch(
     credentials: Credentials = True,
 ) -> None:
     """Create the study's RayJob. The same command resumes it."""
-    from schuss.orchestrator.remote.sending import Sender
+    from schuss.orchestrator.launching.sending import Sender
 
     study = load(file, overrides)
     with plain_errors():
@@ -87,7 +87,7 @@ def render(
 ) -> None:
     """Print the manifests that launch would create. Needs no cluster."""
     from schuss.cluster.k8s.manifests import as_yaml
-    from schuss.orchestrator.remote.sending import Sender
+    from schuss.orchestrator.launching.sending import Sender
 
     with plain_errors():
         plan = Sender(load(file, overrides), say, with_credentials=credentials).plan_launch(image)
@@ -118,7 +118,7 @@ def status(
     namespace: Namespace = None,
 ) -> None:
     """Say how a submitted or launched study stands."""
-    from schuss.orchestrator.remote.sending import where
+    from schuss.orchestrator.launching.sending import where
 
     with _job(file, overrides, address, context, namespace) as job:
         standing = job.standing()
@@ -169,7 +169,7 @@ def stop(
 
 def _see_off(study: "StudyFile", job: "Job", wait: bool) -> None:
     from schuss.cluster.job import follow
-    from schuss.orchestrator.remote.driver import RESULT
+    from schuss.orchestrator.launching.driver import RESULT
 
     def show(line: str) -> None:
         if line.startswith(RESULT):
@@ -189,7 +189,7 @@ def _see_off(study: "StudyFile", job: "Job", wait: bool) -> None:
 
 @contextmanager
 def _job(file: Path, overrides: list[str] | None, *where: str | None) -> Iterator["RayJob | KubeJob"]:
-    from schuss.orchestrator.remote.place import Place
+    from schuss.orchestrator.launching.place import Place
 
     study = load(file, overrides)
     if (place := Place.of(study, *where)) is None:

@@ -10,13 +10,13 @@ from schuss.orchestrator.cli.common import AsJson, Overrides, StudyPath, command
 from schuss.orchestrator.errors import InputError
 
 if TYPE_CHECKING:
-    from schuss.orchestrator.remote.reading import Found
+    from schuss.orchestrator.launching.reading import Found
 
 app = typer.Typer()
 
 
 def _find(file: Path, overrides: list[str] | None) -> "Found":
-    from schuss.orchestrator.remote.reading import find
+    from schuss.orchestrator.launching.reading import find
 
     return find(load(file, overrides), say)
 
@@ -93,7 +93,7 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
 ) -> None:
     """Open MLflow's UI on the embedded store."""
-    from schuss.orchestrator.remote.place import Place
+    from schuss.orchestrator.launching.place import Place
     from schuss.orchestrator.tracking import ui
     from schuss.orchestrator.tracking.target import STORE_FILE, Target
 

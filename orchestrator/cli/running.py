@@ -22,7 +22,7 @@ def run(
     ] = False,
 ) -> None:
     """Run a study. The same command resumes it, and a larger budget extends it."""
-    from schuss.orchestrator.engine.run import run_study
+    from schuss.orchestrator.execution.run import run_study
     from schuss.orchestrator.review.winner import best_as_text
     from schuss.orchestrator.tracking.target import Target
 
@@ -66,8 +66,8 @@ def add(
     overrides: Overrides = None,
 ) -> None:
     """Queue a config into a study, running or not. Other parameters are those of the best trial."""
-    from schuss.orchestrator.engine.adding import add_config
-    from schuss.orchestrator.remote.reading import find
+    from schuss.orchestrator.execution.adding import add_config
+    from schuss.orchestrator.launching.reading import find
     from schuss.orchestrator.study.document import read_assignments
 
     study = load(file, overrides)

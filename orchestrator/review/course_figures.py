@@ -9,10 +9,10 @@ import numpy as np
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.lines import Line2D
 
+from schuss.orchestrator.model.history import Trial
 from schuss.orchestrator.review import canvas
 from schuss.orchestrator.review.canvas import COLOURS, FAINT, GOLD, INK, Canvas, ValueAxis, label, mark
 from schuss.orchestrator.review.findings import Findings
-from schuss.orchestrator.store.history import Trial
 
 _CURVE_POINTS = 100_000  # of all curves together
 _MOST_LANE_LABELS = 32

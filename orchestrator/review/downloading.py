@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.remote.reading import Found
+from schuss.orchestrator.launching.reading import Found
 from schuss.orchestrator.review.winner import best_trial
-from schuss.orchestrator.store.files import ARTIFACTS, files_under, trial_key
+from schuss.orchestrator.storage.files import ARTIFACTS, files_under, trial_key
 
 
 def download_artifacts(found: Found, number: int | None, folder: Path) -> Path:

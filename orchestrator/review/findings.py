@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from schuss.orchestrator.model.history import History, Trial
 from schuss.orchestrator.review.importance import Importance, importances
-from schuss.orchestrator.store.history import History, Trial
 from schuss.orchestrator.study.space import stored_space
 from schuss.searchers import history as searched
 from schuss.searchers.convergence import has_converged

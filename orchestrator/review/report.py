@@ -10,11 +10,11 @@ from typing import Any
 import jinja2
 
 from schuss.orchestrator.errors import InputError
+from schuss.orchestrator.model.history import History, Trial
 from schuss.orchestrator.review import summary, tables, winner
 from schuss.orchestrator.review.advice import Advice, advise
 from schuss.orchestrator.review.figures import Picture, pictures
 from schuss.orchestrator.review.findings import LEAST_VALUES, Findings
-from schuss.orchestrator.store.history import History, Trial
 from schuss.orchestrator.wording import number, printable, reason_line
 
 MOST_ROWS = 1000

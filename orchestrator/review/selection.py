@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from schuss.orchestrator.errors import InputError
+from schuss.orchestrator.model.history import History, Trial
 from schuss.orchestrator.review.tables import row_of
-from schuss.orchestrator.store.history import History, Trial
 from schuss.orchestrator.study.schema import suggestion
 from schuss.orchestrator.wording import flatten
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from schuss.orchestrator.store.goal import Confirmation
-from schuss.orchestrator.store.history import History, Trial
+from schuss.orchestrator.model.goal import Confirmation
+from schuss.orchestrator.model.history import History, Trial
 from schuss.orchestrator.study.space import stored_space
 from schuss.orchestrator.wording import counted, duration, flatten, listed, number
 

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from rich.cells import cell_len
 
-from schuss.orchestrator.store.history import History, Trial
+from schuss.orchestrator.model.history import History, Trial
 from schuss.orchestrator.wording import flatten, number, one_line, printable
 
 Row = dict[str, Any]

@@ -5,10 +5,10 @@ import io
 from ruamel.yaml import YAML
 
 from schuss.orchestrator.errors import SchussError
+from schuss.orchestrator.model.goal import Confirmation
+from schuss.orchestrator.model.history import History, Trial
 from schuss.orchestrator.review.summary import results
 from schuss.orchestrator.review.tables import Row, row_of
-from schuss.orchestrator.store.goal import Confirmation
-from schuss.orchestrator.store.history import History, Trial
 from schuss.orchestrator.wording import config_line, number, printable
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from schuss.orchestrator.command import Command
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.store.history import History
-from schuss.orchestrator.store.storage import NoSuchStudy, Storage, open_storage
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.storage.storage import NoSuchStudy, Storage, open_storage
 from schuss.orchestrator.study.definition import config_restorer
 from schuss.orchestrator.study.document import Document
 from schuss.orchestrator.study.schema import Settings, keys_of, validate

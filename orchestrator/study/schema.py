@@ -140,6 +140,12 @@ class Settings(Section):
     """Instead of trainable: any program."""
     command_style: Text = "argparse"
     """How a command gets its arguments."""
+    config_file: Text | None = None
+    """A YAML, JSON or TOML file that the command reads. Each trial's copy of it gets the trial's values."""
+    metric_pattern: Text | None = None
+    """A regular expression that finds the metric in a line of the command's output."""
+    metric_file: Text | None = None
+    """A JSON, JSON Lines or CSV file to which the command writes its metrics."""
     metrics: Annotated[
         list[Text],
         Field(alias="metric", min_length=1, max_length=3),

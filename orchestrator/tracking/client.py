@@ -12,9 +12,9 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
-from schuss.orchestrator.engine.environment import QUIET_MLFLOW
+from schuss.orchestrator.environment import QUIET_MLFLOW
 from schuss.orchestrator.errors import Interrupted, SchussError
-from schuss.orchestrator.store.storage import Recorder
+from schuss.orchestrator.storage.storage import Recorder
 from schuss.orchestrator.study.loading import StudyFile
 from schuss.orchestrator.tracking.target import Target
 

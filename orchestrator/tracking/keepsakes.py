@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 import mlflow
 from mlflow import MlflowClient
 
-from schuss.orchestrator.store.files import ARTIFACTS, CHECKPOINTS, Files, trial_key
-from schuss.orchestrator.store.history import Trial
+from schuss.orchestrator.model.history import Trial
+from schuss.orchestrator.storage.files import ARTIFACTS, CHECKPOINTS, Files, trial_key
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.trial_files import send_folder
 

@@ -9,10 +9,10 @@ from typing import Self
 
 from mlflow.entities import ViewType
 
-from schuss.orchestrator.engine.retention import worth_keeping
-from schuss.orchestrator.store.history import History, Trial
-from schuss.orchestrator.store.journal import JournalReader
-from schuss.orchestrator.store.storage import Storage
+from schuss.orchestrator.controller.retention import worth_keeping
+from schuss.orchestrator.model.history import History, Trial
+from schuss.orchestrator.storage.journal import JournalReader
+from schuss.orchestrator.storage.storage import Storage
 from schuss.orchestrator.tracking import entries, keepsakes
 from schuss.orchestrator.tracking.connection import connect, search
 from schuss.orchestrator.tracking.overview import Overview

@@ -10,12 +10,12 @@ from pathlib import Path
 
 def main(journal: Path, niceness: int) -> None:
     os.nice(niceness)  # before the imports, which are half of the work
+    from schuss.orchestrator.model.history import History
     from schuss.orchestrator.review import report, tables
     from schuss.orchestrator.review.advice import advise
     from schuss.orchestrator.review.figures import pictures
     from schuss.orchestrator.review.findings import Findings
-    from schuss.orchestrator.store.history import History
-    from schuss.orchestrator.store.journal import JournalReader
+    from schuss.orchestrator.storage.journal import JournalReader
     from schuss.orchestrator.tracking.description import REPORT, Drawing
 
     history = History()

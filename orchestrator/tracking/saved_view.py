@@ -7,8 +7,8 @@ from contextlib import suppress
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
+from schuss.orchestrator.model.history import History
 from schuss.orchestrator.review.tables import side_metrics
-from schuss.orchestrator.store.history import History
 from schuss.orchestrator.study.space import stored_space
 from schuss.orchestrator.tracking import entries
 

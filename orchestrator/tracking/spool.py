@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 from mlflow import MlflowClient
 
-from schuss.orchestrator.store.files import SPOOL, SPOOL_STORE
+from schuss.orchestrator.storage.files import SPOOL, SPOOL_STORE
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.address import store_uri
 from schuss.orchestrator.tracking.connection import search

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
-from schuss.orchestrator.store.history import History
+from schuss.orchestrator.model.history import History
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.connection import search
 from schuss.orchestrator.tracking.pages import STUDY_TAG

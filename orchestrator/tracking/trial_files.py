@@ -11,8 +11,8 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from requests import HTTPError
 
-from schuss.orchestrator.store.files import ARTIFACTS, LOG, SPOOL, Files, files_under, trial_key
-from schuss.orchestrator.store.history import Trial
+from schuss.orchestrator.model.history import Trial
+from schuss.orchestrator.storage.files import ARTIFACTS, LOG, SPOOL, Files, files_under, trial_key
 from schuss.orchestrator.tracking import spool
 
 _REFUSED = re.compile(r"[#\\\x00-\x1f\ud800-\udfff]|%(?=[0-9a-fA-F]{2})")

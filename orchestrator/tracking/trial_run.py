@@ -7,9 +7,9 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
-from schuss.orchestrator.store.files import Files
-from schuss.orchestrator.store.history import History, Trial
-from schuss.orchestrator.store.journal import Record
+from schuss.orchestrator.model.history import History, Trial
+from schuss.orchestrator.storage.files import Files
+from schuss.orchestrator.storage.journal import Record
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.trial_files import send_files
 from schuss.orchestrator.wording import flatten, reason_line

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from schuss.orchestrator.engine.environment import QUIET_MLFLOW
+from schuss.orchestrator.environment import QUIET_MLFLOW
 from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.tracking.address import store_uri
 from schuss.orchestrator.tracking.pages import STUDY_TAG, run_page

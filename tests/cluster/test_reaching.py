@@ -16,9 +16,9 @@ from workspace import free_port
 from schuss.cluster import job
 from schuss.cluster.errors import Unreachable
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.remote import errand, file_errand, journal_dump, reading
-from schuss.orchestrator.remote.place import Place
-from schuss.orchestrator.store.files import files_under
+from schuss.orchestrator.launching import errand, file_errand, journal_dump, reading
+from schuss.orchestrator.launching.place import Place
+from schuss.orchestrator.storage.files import files_under
 from schuss.orchestrator.study.definition import describe
 
 

@@ -19,7 +19,7 @@ from schuss.cluster.parcel import Parcel
 from schuss.cluster.ray_api import RayApi
 from schuss.cluster.ray_job import RayJob
 from schuss.orchestrator import Study
-from schuss.orchestrator.store.storage import Storage
+from schuss.orchestrator.storage.storage import Storage
 
 NAME = "étude $(touch x) `y` 'z'"
 SECRET = 'hunter2 ${HOME} "$(id)"'

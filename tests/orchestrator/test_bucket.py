@@ -11,7 +11,7 @@ from trial_code import RESUMABLE, assert_each_epoch_was_trained_once, held
 from workspace import Workspace, wait_for
 
 from schuss.orchestrator import InputError
-from schuss.orchestrator.store.storage import Recorder
+from schuss.orchestrator.storage.storage import Recorder
 
 
 @pytest.fixture(scope="module")

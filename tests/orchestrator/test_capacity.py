@@ -5,7 +5,7 @@ import ray
 from ray.core.generated.autoscaler_pb2 import ClusterConfig
 
 from schuss.orchestrator import InputError
-from schuss.orchestrator.engine.capacity import Capacity
+from schuss.orchestrator.execution.capacity import Capacity
 from schuss.orchestrator.study.schema import Settings
 
 A100 = {"CPU": 8, "GPU": 2, "accelerator_type:A100": 1, "memory": 64e9}

@@ -10,11 +10,11 @@ import psutil
 import pytest
 from workspace import wait_for
 
-from schuss.orchestrator.store.files import LocalFiles
-from schuss.orchestrator.trial.folder import MirroredFolder, TrialFolder
-from schuss.orchestrator.trial.messages import Assignment, Outcome, Question, Start, Task, TimeLeft
-from schuss.orchestrator.trial.process import RunnerProcess
-from schuss.orchestrator.trial.supervisor import Limits, Supervisor
+from schuss.orchestrator.model.messages import Assignment, Outcome, Question, Start, Task, TimeLeft
+from schuss.orchestrator.storage.files import LocalFiles
+from schuss.orchestrator.worker.folder import MirroredFolder, TrialFolder
+from schuss.orchestrator.worker.process import RunnerProcess
+from schuss.orchestrator.worker.supervisor import Limits, Supervisor
 
 PRELUDE = "import os, sys, time, pathlib, signal, subprocess, threading\n"
 

@@ -13,10 +13,10 @@ from recording import recording
 from workspace import Workspace
 
 from schuss.orchestrator import InputError, SchussError, Study
-from schuss.orchestrator.engine.budget import reason_to_end, to_confirm
-from schuss.orchestrator.engine.retention import worth_keeping
+from schuss.orchestrator.controller.budget import reason_to_end, to_confirm
+from schuss.orchestrator.controller.retention import worth_keeping
 from schuss.orchestrator.review.winner import best_as_text
-from schuss.orchestrator.store.journal import JournalReader, JournalWriter
+from schuss.orchestrator.storage.journal import JournalReader, JournalWriter
 
 CODE = "def fit(config):\n    return 0\n"
 SPACE = {"x": {"type": "float", "low": 0, "high": 1}, "data": "digits"}

@@ -4,7 +4,7 @@ import sys
 
 WORKER = """
 import sys
-from schuss.orchestrator.trial.scratch import scratch_folder
+from schuss.orchestrator.worker.scratch import scratch_folder
 
 (scratch_folder(sys.argv[1]) / "code").touch()
 print(flush=True)

@@ -24,7 +24,7 @@ import psutil
 import pytest
 from workspace import wait_for
 
-from schuss.orchestrator.engine.environment import QUIET_MLFLOW, private_ray_variables, ray_home
+from schuss.orchestrator.environment import QUIET_MLFLOW, private_ray_variables, ray_home
 
 _INTERFACE = "lan"
 

@@ -3,7 +3,7 @@
 import time
 from contextlib import contextmanager
 
-from schuss.orchestrator.engine.resume import resumed
+from schuss.orchestrator.execution.resume import resumed
 
 
 class Recording:

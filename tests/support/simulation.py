@@ -7,9 +7,9 @@ import uuid
 
 import numpy as np
 
-from schuss.orchestrator.engine.search import Search
-from schuss.orchestrator.store.history import History
-from schuss.orchestrator.store.journal import FORMAT
+from schuss.orchestrator.execution.search import Search
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.storage.journal import FORMAT
 from schuss.orchestrator.study.definition import describe, shareable_text
 from schuss.orchestrator.study.loading import StudyFile
 

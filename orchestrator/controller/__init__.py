@@ -1,0 +1,1 @@
+"""Decides what runs, stops, is retried and is kept. It imports neither Ray nor MLflow."""

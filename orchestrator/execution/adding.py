@@ -1,0 +1,31 @@
+"""Queues a config that the user chose by hand."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from schuss.orchestrator.errors import InputError
+from schuss.orchestrator.launching.reading import Found
+from schuss.orchestrator.storage import inbox
+from schuss.orchestrator.study.definition import breaking_changes, describe
+from schuss.orchestrator.study.loading import StudyFile
+
+
+def add_config(study: StudyFile, found: Found, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Parameters that it leaves out are those of the best trial so far, or else mid-range."""
+    history = found.history
+    if changes := list(breaking_changes(history.settings, describe(study))):
+        raise InputError(f"the stored study is not the one in this file: {'; '.join(changes)}")
+    fill = np.full(len(study.space.parameters), 0.5)
+    if history.best:
+        fill = np.nan_to_num(study.space.encode(study.restore(history.best.config))[0], nan=0.5)
+    try:
+        config = study.complete(
+            {key: value for key, value in values.items() if key != "epochs" or not study.settings.epochs},
+            fill,
+        )
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    inbox.post(found.files.upload, config)
+    return config

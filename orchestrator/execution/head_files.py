@@ -1,0 +1,77 @@
+"""The driver's files for workers that share no disk with it, served by a Ray actor on its node."""
+
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from schuss.cluster.shipping import choose_files
+from schuss.orchestrator.storage.files import Files, LocalFiles
+
+_CHUNK_BYTES = 16 * 2**20
+_TRANSFERS_AT_ONCE = 16
+
+
+class _FileServer:
+    def names(self, root: Path, folder: str) -> list[str]:
+        return LocalFiles(root).names(folder)
+
+    def shippable(self, root: Path, storage: Path) -> list[str]:
+        return list(choose_files(root, never=[storage]).files)
+
+    def read(self, path: Path, offset: int) -> tuple[bytes, int]:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(_CHUNK_BYTES), path.stat().st_mode
+
+    def write(self, path: Path, offset: int, data: bytes) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab" if offset else "wb") as file:
+            file.write(data)
+
+    def remove(self, root: Path, folder: str) -> None:
+        LocalFiles(root).remove(folder)
+
+
+def start_file_server() -> Any:
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    server = ray.remote(_FileServer).options(
+        num_cpus=0, scheduling_strategy=here, max_concurrency=_TRANSFERS_AT_ONCE, max_restarts=-1
+    )
+    return server.remote()
+
+
+class HeadFiles(Files):
+    def __init__(self, server: Any, root: Path) -> None:
+        self._server, self.root = server, root
+
+    def names(self, folder: str) -> list[str]:
+        return ray.get(self._server.names.remote(self.root, folder))
+
+    def shippable(self, storage: Path) -> list[str]:
+        return ray.get(self._server.shippable.remote(self.root, storage))
+
+    def has_same(self, key: str, local: Path) -> bool:
+        """Compares the first chunk, which is all of any source file."""
+        theirs, _ = ray.get(self._server.read.remote(self.root / key, 0))
+        return local.is_file() and local.read_bytes()[:_CHUNK_BYTES] == theirs
+
+    def download(self, key: str, target: Path) -> None:
+        with target.open("wb") as file:
+            is_whole = False
+            while not is_whole:
+                data, mode = ray.get(self._server.read.remote(self.root / key, file.tell()))
+                is_whole = file.write(data) < _CHUNK_BYTES
+        target.chmod(mode)
+
+    def upload(self, source: Path, key: str) -> None:
+        with source.open("rb") as file:
+            is_whole = False
+            while not is_whole:
+                offset, data = file.tell(), file.read(_CHUNK_BYTES)
+                ray.get(self._server.write.remote(self.root / key, offset, data))
+                is_whole = len(data) < _CHUNK_BYTES
+
+    def remove(self, folder: str) -> None:
+        ray.get(self._server.remove.remote(self.root, folder))

@@ -1,0 +1,122 @@
+"""One run of a study, from its lock to the last point in MLflow."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from schuss.orchestrator.controller.budget import reason_to_end
+from schuss.orchestrator.errors import Interrupted, SchussError
+from schuss.orchestrator.execution.progress import Progress
+from schuss.orchestrator.execution.ray_session import ray_session
+from schuss.orchestrator.execution.resume import resumed
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.review.winner import best_trial
+from schuss.orchestrator.storage import inbox
+from schuss.orchestrator.storage.storage import Recorder
+from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.tracking.client import Tracker
+
+_INTERRUPTED = "interrupted; the same command goes on from here"
+
+
+def run_study(study: StudyFile, fresh: bool = False, quiet: bool = False) -> History:
+    study.check_code()
+    notices: list[str] = []
+    with (
+        _on_signals(_interrupt),
+        resumed(study, fresh, notices) as recorder,
+        Progress(recorder.history, quiet) as progress,
+    ):
+        for notice in notices:
+            progress.notice(notice)
+        with Tracker(study, recorder, progress.notice) as tracker:
+            added = inbox.collect(study.storage.files, recorder.history.added)
+            if reason := reason_to_end(recorder.history, has_added=bool(added)):
+                _conclude(recorder, reason)
+            else:
+                with _stop_recorded(recorder), ray_session() as embedded, _stop_recorded(recorder):
+                    _conclude(recorder, _search(study, recorder, tracker, progress, embedded))
+            progress.finishing()
+            progress.notice(f"The study has ended: {recorder.history.stop['reason']}.")
+    best_trial(recorder.history)
+    return recorder.history
+
+
+def _search(
+    study: StudyFile,
+    recorder: Recorder,
+    tracker: Tracker,
+    progress: Progress,
+    embedded: dict[str, str] | None,
+) -> str:
+    """Runs trials, and returns why there are no more."""
+    # Ray reads its settings as it is imported, which must therefore wait for the session.
+    from schuss.orchestrator.execution.capacity import Capacity
+    from schuss.orchestrator.execution.coordinator import Coordinator, OutOfTime
+    from schuss.orchestrator.execution.plan import planned
+    from schuss.orchestrator.execution.search import Search
+    from schuss.orchestrator.execution.tune_loop import run_on_tune
+
+    capacity = Capacity(study.settings)
+    capacity.check()
+    progress.notice(
+        f"Running {study.settings.name}, {capacity.describe()}. It is kept in {study.storage.address}"
+    )
+    search = Search(study, recorder.history)
+    coordinator = Coordinator(study, recorder, search, capacity, tracker, progress)
+
+    def halt(*_: object) -> None:
+        if isinstance(coordinator.halt, Interrupted):
+            _interrupt()
+        coordinator.halt = Interrupted(_INTERRUPTED)
+
+    try:
+        with planned(study, tracker.target, search.milestones, embedded) as plan, _on_signals(halt):
+            run_on_tune(coordinator, plan)
+    finally:
+        coordinator.close()
+    if coordinator.halt and not isinstance(coordinator.halt, OutOfTime):
+        raise coordinator.halt
+    if coordinator.reason_to_end is None:
+        raise SchussError("Ray Tune ended before the study did; the same command goes on")
+    return coordinator.reason_to_end
+
+
+def _conclude(recorder: Recorder, reason: str) -> None:
+    history = recorder.history
+    for number in list(history.unfinished):
+        recorder.record("end", trial=number, state="stopped", cause="time budget")
+    recorder.record("stop", state="finished" if history.best else "failed", reason=reason)
+
+
+@contextmanager
+def _stop_recorded(recorder: Recorder) -> Iterator[None]:
+    """Used inside Ray's session too, since whoever sent SIGTERM may not wait for Ray to shut down."""
+    try:
+        yield
+    except BaseException as error:
+        is_signal = isinstance(error, Interrupted | KeyboardInterrupt | SystemExit)
+        with suppress(SchussError):  # the journal's disk may be the cause
+            if not recorder.history.stop:
+                recorder.record("stop", state="interrupted" if is_signal else "failed", reason=str(error))
+        if is_signal:
+            raise Interrupted(_INTERRUPTED) from None
+        raise
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise KeyboardInterrupt
+
+
+@contextmanager
+def _on_signals(handler: Callable[..., None]) -> Iterator[None]:
+    is_allowed = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_allowed else ()
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)

@@ -1,0 +1,102 @@
+"""Reads earlier studies into the journal, which then no longer needs them."""
+
+import ast
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from schuss.orchestrator.environment import QUIET_MLFLOW, variables
+from schuss.orchestrator.errors import InputError
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.storage.storage import open_storage
+from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.study.schema import Experiment
+from schuss.orchestrator.tracking.target import Target
+from schuss.orchestrator.wording import flatten
+
+_MOST_TRIALS = 2000  # more than the models read
+_MOST_RUNS = 20_000
+
+Earlier = Iterable[tuple[dict[str, Any], float | None]]
+
+
+def read_prior(study: StudyFile, index: int) -> dict[str, Any]:
+    """The mode of one entry of `warm_start`, and its trials in the terms of this study's parameters."""
+    source = study.settings.warm_start[index]
+    try:
+        mode, earlier = _read(study, source)
+        names = study.space.parameters
+        trials = [
+            ({name: config[name] for name in names if name in config}, value) for config, value in earlier
+        ]
+        trials = [trial for trial in trials if trial[0]]
+        if all(value is None for _, value in trials):
+            raise InputError("has no trial with a value and one of this study's parameters")
+    except InputError as error:
+        raise study.document.error(("warm_start", index), str(error)) from None
+    sign = 1 if mode == "min" else -1
+    trials.sort(key=lambda trial: math.inf if trial[1] is None else sign * trial[1])
+    return {"mode": mode, "trials": trials[:: math.ceil(len(trials) / _MOST_TRIALS)]}
+
+
+def _read(study: StudyFile, source: str | Experiment) -> tuple[str, Earlier]:
+    if isinstance(source, str):
+        if source.endswith((".yaml", ".yml")):
+            return _from_history(StudyFile.load(study.folder / source).history())
+        stored = open_storage(study.settings.storage, source, study.folder)
+        if "/" not in source and stored.exists():
+            return _from_history(stored.read())
+        source = Experiment(experiment=source)
+    return source.mode or study.settings.mode, list(_from_mlflow(study, source))
+
+
+def _from_history(history: History) -> tuple[str, Earlier]:
+    told = (trial for trial in history.trials.values() if trial.is_scored or trial.state == "diverged")
+    names = history.settings["parameters"]
+    return history.settings["mode"], [(flatten(trial.config, names), trial.value) for trial in told]
+
+
+def _from_mlflow(study: StudyFile, source: Experiment) -> Iterator[tuple[dict[str, Any], float | None]]:
+    target = Target.at(source.uri, source.experiment, study.folder) if source.uri else Target.of(study)
+    metric, missing = (
+        source.metric or study.settings.metric,
+        f"{target} has no experiment {source.experiment}",
+    )
+    if target.is_missing_file():
+        raise InputError(f"is no stored study, and {missing}")
+    with variables({"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", **QUIET_MLFLOW}):
+        from mlflow import MlflowClient
+
+        from schuss.orchestrator.tracking.connection import search
+
+        try:
+            client = MlflowClient(target.uri)
+            experiment = client.get_experiment_by_name(source.experiment)
+            runs = (
+                list(islice(search(client, experiment.experiment_id, ""), _MOST_RUNS)) if experiment else None
+            )
+        except Exception as error:  # each kind of tracker has its own
+            raise InputError(f"MLflow at {target} cannot be read: {target.explain(error)}") from None
+    if runs is None:
+        raise InputError(f"is no stored study, and {missing}")
+    valued = [run for run in runs if metric in run.data.metrics and run.info.status != "RUNNING"]
+    if not valued:
+        known = sorted({name for run in runs for name in run.data.metrics})[:30]
+        raise InputError(
+            f"no run has the metric {metric}; set `metric` to one of {', '.join(known) or 'none'}"
+        )
+    for run in valued:
+        value = run.data.metrics[metric]
+        config = flatten({name.replace("/", "."): _parse(text) for name, text in run.data.params.items()})
+        yield config, value if math.isfinite(value) else None
+
+
+def _parse(text: str) -> Any:
+    """MLflow keeps what `str` made of a value."""
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        value = ast.literal_eval(text)
+        if isinstance(value, bool | int | float | list | dict | None):
+            return value
+    return text

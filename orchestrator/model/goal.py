@@ -1,0 +1,88 @@
+"""What a study wants of its trials, and which of them give it best."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import TYPE_CHECKING, Any
+
+from schuss.orchestrator.wording import flatten
+
+if TYPE_CHECKING:
+    from schuss.orchestrator.model.history import Trial
+
+_SIGNS = {"min": 1, "max": -1}
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    """How a trial's config did on fresh seeds. Its own value, being chosen for its luck, is left out."""
+
+    trial: "Trial"
+    values: list[float]
+    failures: int
+    compared: int  # how many configs ran again, this one counted in
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.values)
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Student's interval of the mean, widened after Bonferroni: at 95% all the compared ones hold.
+
+        A plain one would miss too often for the winner, which is again picked partly for its luck.
+        """
+        if len(self.values) < 2:
+            return None
+        from scipy.special import stdtrit
+
+        reach = float(stdtrit(len(self.values) - 1, 1 - 0.025 / self.compared))
+        half = reach * stdev(self.values) / len(self.values) ** 0.5
+        return self.mean - half, self.mean + half
+
+
+class Goal:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.objectives: list[tuple[str, str]] = [tuple(pair) for pair in settings["objectives"]]
+        self.sign = _SIGNS[settings["mode"]]
+        self._parameters = settings["parameters"]
+        self._constraints = []
+        if settings["constraints"]:
+            from schuss.searchers.constraints import Constraint
+
+            self._constraints = [Constraint(text) for text in settings["constraints"]]
+
+    def allows(self, trial: "Trial") -> bool:
+        if not self._constraints:
+            return True
+        config = flatten(trial.config, self._parameters)
+        off = [name for name in self._parameters if config.get(name) is None]
+        return all(rule.excess(trial.metrics | config, off) <= 0 for rule in self._constraints)
+
+    def rank(self, trial: "Trial") -> tuple[float, bool, int]:
+        """Orders scored trials from the best. A stopped one must beat a completed one, not tie it."""
+        assert trial.value is not None
+        return self.sign * trial.value, trial.state != "completed", trial.number
+
+    def front(self, trials: Iterable["Trial"]) -> list["Trial"]:
+        """Those that no other beats on every objective, best on the first objective first."""
+        from schuss.searchers.pareto import front
+
+        ranked = sorted(trials, key=self.rank)
+        losses = [
+            [_SIGNS[mode] * trial.metrics.get(metric, float("nan")) for metric, mode in self.objectives]
+            for trial in ranked
+        ]
+        return [ranked[row] for row in front(losses)]
+
+    def confirmations(self, trials: Iterable["Trial"]) -> list[Confirmation]:
+        """Best first. A config that fails on some seeds comes after those that never do."""
+        found = []
+        for trial in trials:
+            ended = [rerun for rerun in trial.reruns if rerun.end and rerun.end.get("cause") != "lost"]
+            if values := [rerun.value for rerun in ended if rerun.value is not None]:
+                found.append((trial, values, len(ended) - len(values)))
+        return sorted(
+            (Confirmation(*each, compared=len(found)) for each in found),
+            key=lambda each: (each.failures / (each.failures + len(each.values)), self.sign * each.mean),
+        )
