@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := cluster orchestrator searchers trainables
+PACKAGES := cluster common orchestrator searchers trainables
 
 .PHONY: demo test lint setup
 
@@ -18,7 +18,7 @@ lint: setup
 
 setup: .venv/.installed
 
-# The links let mypy and editors see the four folders under the name that they install as.
+# The links let mypy and editors see the five folders under the name that they install as.
 .venv/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .

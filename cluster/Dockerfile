@@ -18,6 +18,7 @@ WORKDIR /home/ray
 FROM base AS source
 COPY pyproject.toml README.md LICENSE /source/
 COPY cluster /source/cluster
+COPY common /source/common
 COPY orchestrator /source/orchestrator
 COPY searchers /source/searchers
 COPY trainables /source/trainables

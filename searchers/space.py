@@ -4,7 +4,6 @@ The models see a config as a point: one number from 0 to 1 for each parameter, i
 `Space.parameters`, and NaN for a parameter that is switched off.
 """
 
-import difflib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from schuss.common import did_you_mean, flatten
 from schuss.searchers.parameters import (
     Array,
     Choice,
@@ -123,8 +123,7 @@ class Space:
         return _Slot(name)
 
     def _unknown(self, name: str) -> str:
-        close = difflib.get_close_matches(name, [*self.parameters, *self.constants], n=1)
-        return "is not in the space" + (f"; did you mean {close[0]}?" if close else "")
+        return f"is not in the space; {did_you_mean(name, [*self.parameters, *self.constants])}"
 
     def _link(self, name: str) -> list[_Switch]:
         switches = []
@@ -257,14 +256,8 @@ class Space:
 
     def flatten(self, config: Any, prefix: str = "") -> Config:
         """A config, with nested or dotted keys, by dotted name."""
-        flat: Config = {}
-        for key, value in config.items() if isinstance(config, Mapping) else enumerate(config):
-            name = _join(prefix, key)
-            if name in self._groups and isinstance(value, Mapping | list | tuple):
-                flat.update(self.flatten(value, name))
-            else:
-                flat[name] = value
-        return flat
+        items = config if isinstance(config, Mapping) else dict(enumerate(config))
+        return flatten(items, prefix=prefix and f"{prefix}.", groups=self._groups, keep_empty=False)
 
     def encode(self, config: Mapping[str, Any]) -> tuple[Array, bool]:
         """The point nearest to a config of any origin, and whether the config is in this space.

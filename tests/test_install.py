@@ -40,7 +40,7 @@ def installed(tmp_path):
 
 def test_the_wheel_is_whole_and_runs_beside_a_users_own_cluster_and_trainables(installed, tmp_path):
     place, packages = installed
-    for package in ("cluster", "orchestrator", "searchers", "trainables"):
+    for package in ("cluster", "common", "orchestrator", "searchers", "trainables"):
         wanted = [path for path in (ROOT / package).rglob("*") if path.suffix in (".py", ".html", ".css")]
         assert [path for path in wanted if not (packages / "schuss" / path.relative_to(ROOT)).exists()] == []
 

@@ -1,14 +1,12 @@
 """Finding a model's or a data set's function by name, and choosing the arguments to call it with."""
 
-import hashlib
 import importlib
-import importlib.util
 import inspect
-import sys
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
+
+from schuss.common import import_file
 
 from .settings import unknown
 
@@ -20,30 +18,16 @@ def is_function_name(name: str) -> bool:
 def import_function(name: str, root: Path) -> Callable[..., Any]:
     """Import `file.py:function`, with the file relative to `root`, or `package.module:function`."""
     source, _, attribute = name.rpartition(":")
-    module = _import_file(root / source) if source.endswith(".py") else importlib.import_module(source)
+    if not source.endswith(".py"):
+        module = importlib.import_module(source)
+    elif (file := (root / source).resolve()).is_file():
+        module = import_file(file)
+    else:
+        raise ValueError(f"There is no file {file}.")
     functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
     if not callable(function := getattr(module, attribute, None)):
         raise unknown(f"function in {source}", attribute, functions)
     return function
-
-
-def _import_file(path: Path) -> ModuleType:
-    path = path.resolve()
-    # Named after the whole path, so that two files called model.py stay two modules.
-    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
-    if name not in sys.modules:
-        if not path.is_file():
-            raise ValueError(f"There is no file {path}.")
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        spec: Any = importlib.util.spec_from_file_location(name, path)
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
 
 
 def choose_arguments(

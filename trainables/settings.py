@@ -1,11 +1,12 @@
 """The config of the built-in trainable: its keys, defaults and ranges."""
 
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import to_jsonable_python
+
+from schuss.common import did_you_mean
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -16,9 +17,7 @@ Task = Literal["classification", "regression"]
 
 def unknown(what: str, name: object, known: Collection[str]) -> ValueError:
     """The error for a name that is not among `known`, with the nearest one that is."""
-    nearest = get_close_matches(str(name), known, n=1, cutoff=0.5)
-    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
-    return ValueError(f"Unknown {what} {name!r}. {hint}Known: {', '.join(known) or 'none'}.")
+    return ValueError(f"Unknown {what} {name!r}. {did_you_mean(name, known, sentence=True)}")
 
 
 class Named(BaseModel):

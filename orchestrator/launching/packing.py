@@ -20,7 +20,7 @@ from schuss.orchestrator.storage.files import files_under
 from schuss.orchestrator.study.definition import hide_credentials
 from schuss.orchestrator.study.loading import StudyFile
 
-_PACKAGES = ("cluster", "orchestrator", "searchers", "trainables")
+_PACKAGES = ("cluster", "common", "orchestrator", "searchers", "trainables")
 _IN_STORAGE = ("", "studies", "locks", "mlartifacts", "mlflow.db")  # the root may be the study's own folder
 _MOST_NAMED = 12
 
