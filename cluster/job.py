@@ -14,14 +14,14 @@ _LOG_CHARACTERS_PER_SECOND = 200_000  # each look fetches the whole log, so a lo
 
 
 @dataclass(frozen=True)
-class Standing:
+class JobStatus:
     phase: str  # ends the sentence "The job ..."
     exit_status: int | None = None  # None while it may yet go on
     troubles: tuple[str, ...] = ()
 
 
 class Job(Protocol):
-    def standing(self) -> Standing: ...
+    def standing(self) -> JobStatus: ...
 
     def log(self) -> str: ...
 
@@ -64,13 +64,13 @@ def follow(job: Job, say: Callable[[str], None], show_line: Callable[[str], None
         time.sleep(POLL_SECONDS + len(shown) / _LOG_CHARACTERS_PER_SECOND)
 
 
-def wait_for_end(job: Job, say: Callable[[str], None]) -> Standing:
+def wait_for_end(job: Job, say: Callable[[str], None]) -> JobStatus:
     while (standing := _wait_for_standing(job, say)).exit_status is None:
         time.sleep(POLL_SECONDS / 4)
     return standing
 
 
-def _wait_for_standing(job: Job, say: Callable[[str], None]) -> Standing:
+def _wait_for_standing(job: Job, say: Callable[[str], None]) -> JobStatus:
     is_cut_off = False
     while True:
         try:

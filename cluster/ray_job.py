@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from schuss.cluster.errors import ClusterError, NoSuchJob
-from schuss.cluster.job import INTERRUPTED, Standing, exit_status_of, wait_for_end
+from schuss.cluster.job import INTERRUPTED, JobStatus, exit_status_of, wait_for_end
 from schuss.cluster.parcel import Parcel, archive, digest, entrypoint, job_name
 from schuss.cluster.ray_api import RayApi
 
@@ -14,10 +14,10 @@ LARGEST_PARCEL = 100 * 10**6  # the dashboard takes no larger request
 _PRIVATE = "private-files"
 _STUDY, _STORAGE, _NUMBER = "schuss.study", "schuss.storage", "schuss.number"
 _STANDINGS = {
-    "PENDING": Standing("is starting"),
-    "RUNNING": Standing("is running"),
-    "SUCCEEDED": Standing("has finished", 0),
-    "STOPPED": Standing("was stopped", INTERRUPTED),
+    "PENDING": JobStatus("is starting"),
+    "RUNNING": JobStatus("is running"),
+    "SUCCEEDED": JobStatus("has finished", 0),
+    "STOPPED": JobStatus("was stopped", INTERRUPTED),
 }
 
 
@@ -66,17 +66,17 @@ class RayJob:
             raise
         return job, True
 
-    def standing(self) -> Standing:
+    def standing(self) -> JobStatus:
         try:
             job = self._api.ask("GET", f"jobs/{self.name}")
         except NoSuchJob:
-            return Standing("is no longer known to the cluster; submit the study again to resume it", 1)
+            return JobStatus("is no longer known to the cluster; submit the study again to resume it", 1)
         if job["status"] in _STANDINGS:
             return _STANDINGS[job["status"]]
         code = job.get("driver_exit_code")
         if code is None:
-            return Standing("has failed", 1, (job["message"],))
-        return Standing(f"has failed with exit status {code}", exit_status_of(code))
+            return JobStatus("has failed", 1, (job["message"],))
+        return JobStatus(f"has failed with exit status {code}", exit_status_of(code))
 
     def log(self) -> str:
         try:

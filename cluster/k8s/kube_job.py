@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from schuss.cluster.errors import ClusterError, NoSuchJob
-from schuss.cluster.job import INTERRUPTED, POLL_SECONDS, Standing, exit_status_of
+from schuss.cluster.job import INTERRUPTED, POLL_SECONDS, JobStatus, exit_status_of
 from schuss.cluster.k8s import manifests
 from schuss.cluster.k8s.api import Denied, KubeApi, Refusal
 from schuss.cluster.k8s.manifests import CONTAINER, INSTANCE, MANAGER, QUEUE, ROLE, STORAGE, Launch, Manifest
@@ -71,10 +71,10 @@ class KubeJob:
             raise
         return job, True
 
-    def standing(self) -> Standing:
+    def standing(self) -> JobStatus:
         ray_job = self._api.get("RayJob", self.name)
         if ray_job is None or ray_job["metadata"]["uid"] != self._ray_job["metadata"]["uid"]:
-            return Standing("was deleted", INTERRUPTED)
+            return JobStatus("was deleted", INTERRUPTED)
         self._ray_job, status = ray_job, ray_job.get("status", {})
         phase = status.get("jobDeploymentStatus", "")
         if _has_ended(ray_job):
@@ -83,8 +83,8 @@ class KubeJob:
             return self._without_operator()
         if ray_job["spec"].get("suspend"):
             queue = ray_job["metadata"]["labels"].get(QUEUE)
-            return Standing(f"waits in the queue {queue}" if queue else "is stopping")
-        return Standing(_PHASES.get(phase, "is starting"), None, tuple(dict.fromkeys(self._troubles())))
+            return JobStatus(f"waits in the queue {queue}" if queue else "is stopping")
+        return JobStatus(_PHASES.get(phase, "is starting"), None, tuple(dict.fromkeys(self._troubles())))
 
     def log(self) -> str:
         started = [pod for pod in self._pods("submitter") if pod["status"]["phase"] != "Pending"]
@@ -117,14 +117,14 @@ class KubeJob:
         finally:
             self._api.delete("Pod", name)
 
-    def _without_operator(self) -> Standing:
+    def _without_operator(self) -> JobStatus:
         if time.monotonic() - self._first_seen < OPERATOR_SECONDS:
-            return Standing("waits for the KubeRay operator to take it up")
+            return JobStatus("waits for the KubeRay operator to take it up")
         trouble = (
             f"No KubeRay operator has taken up the job in {OPERATOR_SECONDS} s: it is not running, or does "
             f"not watch namespace {self._api.namespace}. `schuss stop` removes the job."
         )
-        return Standing("has not started, and will when the operator runs", 2, (trouble,))
+        return JobStatus("has not started, and will when the operator runs", 2, (trouble,))
 
     def _troubles(self) -> Iterator[str]:
         try:
@@ -200,13 +200,13 @@ def _has_ended(ray_job: Manifest) -> bool:
     return bool(is_stopped) or phase in ("Complete", "Failed", "ValidationFailed")
 
 
-def _ending(status: Manifest) -> Standing:
+def _ending(status: Manifest) -> JobStatus:
     phase, message = status["jobDeploymentStatus"], status.get("message", "")
     if phase == "ValidationFailed":
-        return Standing("was refused by the KubeRay operator", 2, (message,))
+        return JobStatus("was refused by the KubeRay operator", 2, (message,))
     if phase != "Failed":
         has_finished = status.get("jobStatus") == "SUCCEEDED"
-        return Standing("has finished", 0) if has_finished else Standing("was stopped", INTERRUPTED)
+        return JobStatus("has finished", 0) if has_finished else JobStatus("was stopped", INTERRUPTED)
     if code := re.search(r"failed with exit code (-?\d+)", message):
-        return Standing(f"has failed with exit status {code[1]}", exit_status_of(int(code[1])))
-    return Standing("has failed", 1, (f"{status.get('reason')}: {message}",))
+        return JobStatus(f"has failed with exit status {code[1]}", exit_status_of(int(code[1])))
+    return JobStatus("has failed", 1, (f"{status.get('reason')}: {message}",))

@@ -136,7 +136,7 @@ def test_the_last_lines_are_waited_for_but_not_for_ever(monkeypatch, failures, l
             raise Unreachable("gone")
         return "last words"
 
-    ended = SimpleNamespace(standing=lambda: job.Standing("has failed", 1), log=log)
+    ended = SimpleNamespace(standing=lambda: job.JobStatus("has failed", 1), log=log)
     assert job.follow(ended, lambda _: None, shown.append) == 1
     assert shown == lines
 
