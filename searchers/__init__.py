@@ -1,6 +1,7 @@
-"""Ray Tune searchers: GP-EI, TPE, random and grid, with early stopping that shares their knowledge.
+"""Ray Tune searchers (GP-EI, TPE, random and grid), and a scheduler that stops weak trials early.
 
-The names load on first use, so that `schuss.searchers.space` can be imported without Ray or SciPy.
+Start with `GPSearcher`. The searchers are imported on first use, so that `schuss.searchers.space`
+can be imported without Ray or SciPy.
 """
 
 from importlib import import_module

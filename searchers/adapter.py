@@ -1,4 +1,4 @@
-"""The searchers, as Ray Tune sees them."""
+"""The searchers, which adapt each search strategy to Ray Tune's `Searcher` interface."""
 
 import json
 import math
@@ -12,18 +12,16 @@ from typing import Any
 from ray.tune.result import TRAINING_ITERATION
 from ray.tune.search import Searcher
 
-from schuss.searchers.convergence import has_converged
 from schuss.searchers.domains import has_parameters, read_space
-from schuss.searchers.goal import Goal, Names
 from schuss.searchers.gp_ei import GPStrategy
-from schuss.searchers.history import State
+from schuss.searchers.history import State, has_converged
+from schuss.searchers.objectives import Names, ObjectiveSpec
 from schuss.searchers.parameters import is_number
-from schuss.searchers.parzen import DEFAULT_GAMMA
 from schuss.searchers.scheduler import EarlyStopping
-from schuss.searchers.search import Search
+from schuss.searchers.search import AskTellSearch
 from schuss.searchers.space import Config, Space
 from schuss.searchers.strategy import GridStrategy, Problem, RandomStrategy, Reason, Strategy
-from schuss.searchers.tpe import TPEStrategy
+from schuss.searchers.tpe import DEFAULT_GAMMA, TPEStrategy
 
 SpaceLike = Space | Mapping[str, Any]
 Starts = Sequence[Mapping[str, Any]]
@@ -31,22 +29,16 @@ Starts = Sequence[Mapping[str, Any]]
 _STATES = {state.name.lower(): state for state in State if state != State.DROPPED}
 
 
-def _as_tune_has_it(names: list[str]) -> Any:
+def _unwrap_single(names: list[str]) -> Any:
+    """Return a list of metrics or modes as Tune expects it: None, one string, or several in a list."""
     return names if len(names) > 1 else next(iter(names), None)
 
 
 class SchussSearcher(Searcher):
-    """Makes a Ray Tune searcher of a strategy.
+    """Adapts a search strategy to Ray Tune. This is the base class of the four searchers.
 
     Args:
-        space: Nested parameters and constants. Without it, the Tuner's `param_space` is searched.
-        metric: The key of the reported value to optimize, unless the `TuneConfig` gives it; or two or three.
-        mode: "min" or "max", unless the `TuneConfig` gives it; or a list with one for each metric.
-        seed: The same seed and the same results in the same order give the same suggestions.
-        start: Configs to try first. A parameter that one leaves out is put mid-range.
-        constraints: Texts such as "width * depth <= 1024", which no suggestion breaks, or
-            "latency_ms <= 20", which names a result and is learnt.
-        cost: The key of a trial's seconds so far. With it, the search prefers cheap trials.
+        space, metric, mode, seed, start, constraints, cost: See `GPSearcher`.
     """
 
     _make_strategy: Callable[[Problem], Strategy]
@@ -68,27 +60,42 @@ class SchussSearcher(Searcher):
             raise ValueError("start must be a list of configs, not one config")
         if not isinstance(cost, str | None):
             raise ValueError(f"cost must be the name of one reported value, not {cost!r}")
-        self.goal, self._constraints = Goal(cost=cost), constraints or ()
+        self.objective_spec, self._constraints = ObjectiveSpec(cost=cost), constraints or ()
         self._seed = secrets.randbits(52) if seed is None else int(seed) % 2**64
         self._start = list(start or ())
-        self._search: Search | None = None
+        self._search: AskTellSearch | None = None
         self._stopping: set[str] = set()
         self.time_attr = TRAINING_ITERATION
-        self._set_goal(metric, mode)
+        self.objective_spec.set_metrics(metric, mode)
         if space is not None:
             self._set_space(space)
 
-    def _set_goal(self, metric: Names, mode: Names) -> None:
-        self.goal.aim_at(metric, mode)
-        self._metric, self._mode = _as_tune_has_it(self.goal.metrics), _as_tune_has_it(self.goal.modes)
+    @property
+    def metric(self) -> Any:
+        """Return the metric's key, or a list of them if there are several."""
+        return _unwrap_single(self.objective_spec.metrics)
+
+    @property
+    def mode(self) -> Any:
+        """Return "min" or "max", or a list of them if there are several metrics."""
+        return _unwrap_single(self.objective_spec.modes)
 
     def _set_space(self, space: SpaceLike) -> None:
-        self._search = Search(
-            read_space(space), self.goal, self._make_strategy, self._seed, self._start, self._constraints
+        self._search = AskTellSearch(
+            read_space(space),
+            self.objective_spec,
+            self._make_strategy,
+            self._seed,
+            self._start,
+            self._constraints,
         )
 
     def set_search_properties(self, metric: str | None, mode: str | None, config: dict, **spec: Any) -> bool:
-        self._set_goal(metric, mode)
+        """Take the metric, the mode and the `param_space` from the Tuner.
+
+        Returns False if the searcher already has a space and `config` holds parameters too.
+        """
+        self.objective_spec.set_metrics(metric, mode)
         if self._search is not None:
             return not (config and has_parameters(config))
         if config:
@@ -96,8 +103,8 @@ class SchussSearcher(Searcher):
         return True
 
     @property
-    def search(self) -> Search:
-        """The space, the history and the strategy."""
+    def search(self) -> AskTellSearch:
+        """Return the search, which holds the space, the history and the strategy."""
         if self._search is None:
             raise RuntimeError(
                 f"{type(self).__name__} has no space: pass one to it, or param_space to the Tuner"
@@ -105,26 +112,31 @@ class SchussSearcher(Searcher):
         return self._search
 
     def suggest(self, trial_id: str) -> Any:
-        """A full nested config, or `Searcher.FINISHED` once every one has been handed out."""
+        """Start a trial and return its nested config, or `Searcher.FINISHED` if no config is left."""
         config = self.search.suggest(trial_id)
         return Searcher.FINISHED if config is None else config
 
     def reason(self, trial_id: str) -> Reason:
-        """Why a running trial was chosen, in plain numbers and text. Empty for any other trial."""
+        """Return why a running trial was chosen, or an empty dict for any other trial.
+
+        The key `source` is always there. GP-EI adds `mean`, `spread` and `ei` in the metric's units, and
+        `feasible` if it models constraints or failures. TPE adds `log_ratio`, which is log(l/g).
+        """
         reason = dict(self.search.reasons.get(trial_id, {}))
         if "mean" in reason:
-            reason["mean"] = self.goal.sign() * float(reason["mean"])
+            reason["mean"] = self.objective_spec.sign() * float(reason["mean"])
         return reason
 
     def on_trial_result(self, trial_id: str, result: dict) -> None:
+        """Record one report of a running trial."""
         history = self.search.history
         if (row := history.running.get(trial_id)) is not None:
-            if (loss := self.goal.loss(result)) is not None:
+            if (loss := self.objective_spec.loss(result)) is not None:
                 history.report(row, [(result.get(self.time_attr, history.epoch(row)), loss)])
-            self.search.report_side_results(trial_id, result)
+            self.search.report_other_results(trial_id, result)
 
     def on_trial_complete(self, trial_id: str, result: dict | None = None, error: bool = False) -> None:
-        """Ends a trial. An error counts against its config; see `forget` for one that should not."""
+        """End a trial. An error counts against its config; use `forget` if it should not."""
         if result and not error:
             self.on_trial_result(trial_id, result)
         stopped = trial_id in self._stopping
@@ -132,11 +144,11 @@ class SchussSearcher(Searcher):
         self.search.end(trial_id, State.FAILED if error else State.STOPPED if stopped else State.COMPLETED)
 
     def mark_stopped(self, trial_id: str) -> None:
-        """Notes that a trial is being stopped early, so that its last value is not taken as final."""
+        """Note that a trial is being stopped early, so that its last value is not taken as final."""
         self._stopping.add(trial_id)
 
     def forget(self, trial_id: str) -> None:
-        """Drops a running trial that ended through no fault of its config, which may come up again."""
+        """Drop a running trial whose end was not its config's fault, so that the config may come again."""
         self._stopping.discard(trial_id)
         self.search.forget(trial_id)
 
@@ -148,19 +160,31 @@ class SchussSearcher(Searcher):
         state: str = "running",
         results: Mapping[str, Any] | None = None,
     ) -> None:
-        """Tells of a trial that this searcher did not suggest. Its config may be of an older space.
+        """Add a trial of this study that the searcher did not suggest.
 
-        `curve` holds (epoch, metric) pairs. `state` is running, completed, stopped, diverged or failed.
-        `results` is the last report, for the other objectives, the constraints and the cost.
+        Args:
+            trial_id: An id that no running trial has.
+            config: The trial's config. It may come from an older version of the space.
+            curve: The trial's reports of the first metric, as (epoch, value) pairs.
+            state: "running", "completed", "stopped", "diverged" or "failed".
+            results: The last report, for the other objectives, the constraints and the cost.
+
+        Example:
+            >>> from ray import tune
+            >>> searcher = GPSearcher({"lr": tune.loguniform(1e-4, 1)}, metric="loss", mode="min")
+            >>> searcher.add_trial("by hand", {"lr": 0.1}, [(1, 0.9), (2, 0.5)], "completed")
         """
         if state not in _STATES:
             raise ValueError(f"state must be one of {', '.join(_STATES)}, not {state!r}")
-        losses = [(epoch, math.nan if value is None else self.goal.sign() * value) for epoch, value in curve]
-        if results and not losses and (loss := self.goal.loss(results)) is not None:
+        losses = [
+            (epoch, math.nan if value is None else self.objective_spec.sign() * value)
+            for epoch, value in curve
+        ]
+        if results and not losses and (loss := self.objective_spec.loss(results)) is not None:
             losses = [(results.get(self.time_attr, 0), loss)]
         self.search.add(trial_id, config, losses)
         if results:
-            self.search.report_side_results(trial_id, results)
+            self.search.report_other_results(trial_id, results)
         if state != "running":
             self.search.end(trial_id, _STATES[state])
 
@@ -172,63 +196,84 @@ class SchussSearcher(Searcher):
         pruned: bool = False,
         intermediate_values: list[float] | None = None,
     ) -> None:
+        """Add a finished trial through Tune's interface. `add_trial` is the more general form."""
         curve = list(enumerate(intermediate_values or (), start=1))
         values = list(value) if isinstance(value, Sequence) else [] if value is None else [value]
-        if values and len(values) != self.goal.objectives:
+        if values and len(values) != self.objective_spec.objectives:
             raise ValueError(f"the value must have one number for each metric, but is {value!r}")
         curve += [(len(curve), first) for first in values[:1]]
         state = "failed" if error else "stopped" if pruned else "completed"
-        results = dict(zip(self.goal.metrics, values, strict=False))
+        results = dict(zip(self.objective_spec.metrics, values, strict=False))
         self.add_trial(f"evaluated point {len(self.search.history)}", parameters, curve, state, results)
 
     def warm_start(
         self, trials: Iterable[tuple[Mapping[str, Any], float | None]], mode: str | None = None
     ) -> None:
-        """Learns from the (config, value) pairs of one earlier study, whose `mode` is by default ours.
+        """Learn from the trials of one earlier study.
 
-        Its space may overlap ours in part, and its values may have any scale. None is a failed trial.
+        Args:
+            trials: Its (config, value) pairs, with None for a failed trial. Its space may overlap this
+                one only in part, and its values may have any scale.
+            mode: Whether that study's values were minimized or maximized. The default is this study's mode.
+
+        Example:
+            >>> from ray import tune
+            >>> searcher = GPSearcher({"lr": tune.loguniform(1e-4, 1)}, metric="loss", mode="min")
+            >>> searcher.warm_start([({"lr": 0.1}, 0.97), ({"lr": 1}, None)], mode="max")
         """
-        earlier = Goal()
-        earlier.aim_at(None, mode)
-        sign = (earlier if mode else self.goal).sign()
+        earlier = ObjectiveSpec()
+        earlier.set_metrics(None, mode)
+        sign = (earlier if mode else self.objective_spec).sign()
         self.search.warm_start(
             (config, sign * value if value is not None and math.isfinite(value) else math.inf)
             for config, value in trials
         )
 
     def has_converged(self) -> bool:
-        """Whether further trials are unlikely to pay: the later half of them gained next to nothing."""
+        """Return whether the later half of the trials gained so little that more are unlikely to help."""
         return has_converged(self.search.history, len(self.search.space.parameters))
 
     def scheduler(self, max_t: int, time_attr: str = TRAINING_ITERATION) -> EarlyStopping:
-        """Early stopping for trials that take `max_t` units of `time_attr`, sharing this history."""
+        """Create the early-stopping scheduler that shares this searcher's history.
+
+        Args:
+            max_t: The length of a full trial, in units of `time_attr`.
+            time_attr: The key of the reported value that measures progress.
+
+        Example:
+            >>> from ray import tune
+            >>> searcher = GPSearcher(metric="loss", mode="min")
+            >>> settings = tune.TuneConfig(search_alg=searcher, scheduler=searcher.scheduler(max_t=27))
+        """
         stopping = EarlyStopping(self, max_t, time_attr)
         self.time_attr = time_attr
         return stopping
 
     def get_state(self) -> dict[str, Any]:
+        """Return the whole state as a dict that can be written as JSON."""
         return {
             **self.search.to_json(),
-            "metric": self._metric,
-            "mode": self._mode,
+            "metric": self.metric,
+            "mode": self.mode,
             "stopping": sorted(self._stopping),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        for what, ours in (("metric", self._metric), ("mode", self._mode)):
+        """Restore what `get_state` returned for the same space, metric and mode."""
+        for what, ours in (("metric", self.metric), ("mode", self.mode)):
             if ours and isinstance(state, dict) and state.get(what) not in (None, ours):
                 raise ValueError(f"the state was saved with {what} {state[what]!r}, not {ours!r}")
         if isinstance(state, dict):
-            self._set_goal(state.get("metric"), state.get("mode"))
+            self.objective_spec.set_metrics(state.get("metric"), state.get("mode"))
         self.search.load_json(state)
         self._stopping = set(state["stopping"])
 
     def save(self, checkpoint_path: str) -> None:
-        """Writes the state as JSON."""
+        """Write the state to a JSON file."""
         Path(checkpoint_path).write_text(json.dumps(self.get_state()), encoding="utf-8")
 
     def restore(self, checkpoint_path: str) -> None:
-        """Reads what `save` wrote for the same space."""
+        """Read what `save` wrote for the same space, metric and mode."""
         try:
             state = json.loads(Path(checkpoint_path).read_bytes())
         except ValueError as error:
@@ -239,19 +284,59 @@ class SchussSearcher(Searcher):
 
 
 class GPSearcher(SchussSearcher):
-    """Expected improvement under a Gaussian process. See `SchussSearcher` for the arguments."""
+    """Suggests the config with the largest expected improvement under a Gaussian process (GP-EI).
+
+    Of the four searchers, this one usually needs the fewest trials.
+
+    Args:
+        space: Nested parameters and constants. Without it, the Tuner's `param_space` is searched.
+        metric: The key of the reported value to optimize, or a list of up to three keys.
+        mode: "min" or "max", or a list with one for each metric. The `TuneConfig` may give both instead.
+        seed: The same seed and the same results in the same order give the same suggestions.
+        start: Configs to try first. A missing parameter gets its guess or the middle of its range.
+        constraints: Strings such as "width * depth <= 1024", which no suggestion breaks, or
+            "latency_ms <= 20", which names a result and is learnt from the trials.
+        cost: The key of the reported seconds that a trial has run. With it, cheap trials are preferred.
+
+    Example:
+        >>> from ray import tune
+        >>> searcher = GPSearcher({"lr": tune.loguniform(1e-4, 1)}, metric="loss", mode="min", seed=0)
+        >>> config = searcher.suggest("trial 1")
+        >>> searcher.on_trial_complete("trial 1", {"loss": 0.3})
+    """
 
     _make_strategy = GPStrategy
 
 
 class RandomSearcher(SchussSearcher):
-    """Independent random configs, none of them twice. See `SchussSearcher` for the arguments."""
+    """Suggests independent random configs, and none of them twice.
+
+    Args:
+        space, metric, mode, seed, start, constraints, cost: See `GPSearcher`.
+
+    Example:
+        >>> from ray import tune
+        >>> searcher = RandomSearcher({"lr": tune.loguniform(1e-4, 1)}, metric="loss", mode="min")
+        >>> config = searcher.suggest("trial 1")
+        >>> searcher.on_trial_complete("trial 1", {"loss": 0.3})
+    """
 
     _make_strategy = RandomStrategy
 
 
 class TPESearcher(SchussSearcher):
-    """The tree-structured Parzen estimator. `gamma` is the share of the trials that count as good."""
+    """Suggests configs that resemble the good trials, by the tree-structured Parzen estimator (TPE).
+
+    Args:
+        space, metric, mode, seed, start, constraints, cost: See `GPSearcher`.
+        gamma: The share of the trials that count as good.
+
+    Example:
+        >>> from ray import tune
+        >>> searcher = TPESearcher({"lr": tune.loguniform(1e-4, 1)}, metric="loss", mode="min", gamma=0.2)
+        >>> config = searcher.suggest("trial 1")
+        >>> searcher.on_trial_complete("trial 1", {"loss": 0.3})
+    """
 
     def __init__(
         self,
@@ -271,7 +356,18 @@ class TPESearcher(SchussSearcher):
 
 
 class GridSearcher(SchussSearcher):
-    """Every combination once. A continuous parameter gets `points` values, from bound to bound."""
+    """Suggests every combination of values once.
+
+    Args:
+        space, metric, mode, seed, start, constraints, cost: See `GPSearcher`.
+        points: How many values a continuous parameter gets, from bound to bound.
+
+    Example:
+        >>> from ray import tune
+        >>> searcher = GridSearcher({"lr": tune.loguniform(1e-4, 1)}, metric="loss", mode="min", points=3)
+        >>> config = searcher.suggest("trial 1")
+        >>> searcher.on_trial_complete("trial 1", {"loss": 0.3})
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Reads Ray Tune's domains as our parameters, and dresses our own as domains for `param_space`."""
+"""Read Ray Tune's domains as Schuss parameters, and wrap Schuss parameters as domains for `param_space`."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ _FUNCTION_PLACEHOLDER = "__fn_ph"  # what Tune leaves of sample_from in a param_
 
 
 class Normal(Parameter):
-    """A number placed by its quantile in a normal distribution; with `step`, a multiple of it."""
+    """Describes a normally distributed number, optionally in steps. Its unit is its quantile."""
 
     _TAIL = 1e-6  # the ends of the unit interval lie 4.75 standard deviations out
 
@@ -31,7 +31,7 @@ class Normal(Parameter):
     def _quantile(self, units: Any) -> Any:
         return self.mean + self.sd * ndtri(np.clip(units, self._TAIL, 1 - self._TAIL))
 
-    def _place(self, values: Any) -> Any:
+    def _unit_of(self, values: Any) -> Any:
         return np.clip(ndtr((values - self.mean) / self.sd), self._TAIL, 1 - self._TAIL)
 
     def _round(self, values: Any) -> Any:
@@ -44,10 +44,10 @@ class Normal(Parameter):
     def to_unit(self, value: Any) -> float:
         if not math.isclose(self._round(finite_number(value, "the value")), value, abs_tol=1e-9 * self.sd):
             raise SpaceError(f"{value} is not a multiple of {self.step}")
-        return float(self._place(self._round(value)))
+        return float(self._unit_of(self._round(value)))
 
     def snap(self, units: Array) -> Array:
-        return self._place(self._round(self._quantile(units)))
+        return self._unit_of(self._round(self._quantile(units)))
 
     def exact(self, value: Any) -> float:
         return float(value)
@@ -55,14 +55,14 @@ class Normal(Parameter):
     def grid(self, points: int) -> Iterable[float]:
         if self.step is None:
             return ((np.arange(points) + 0.5) / points).tolist()
-        return (float(self._place(multiple * self.step)) for multiple in self._multiples)
+        return (float(self._unit_of(multiple * self.step)) for multiple in self._multiples)
 
     def __repr__(self) -> str:
         return f"Normal({self.mean}, {self.sd}, step={self.step})"
 
 
-class OwnDomain(sample.Domain):
-    """One of our parameters as a domain. Tune hides any other object in `param_space` from searchers."""
+class SchussDomain(sample.Domain):
+    """Wraps a Schuss parameter as a Tune domain, since Tune hides any other object from searchers."""
 
     def __init__(self, parameter: Any) -> None:
         self.parameter = parameter
@@ -71,23 +71,54 @@ class OwnDomain(sample.Domain):
         raise TypeError(f"{self.parameter!r} needs one of the searchers in schuss.searchers as search_alg")
 
 
-def momentum(low: float, high: float, lr: str | None = None) -> OwnDomain:
-    """A momentum γ, spread evenly in log(1 − γ).
+def momentum(low: float, high: float, lr: str | None = None) -> SchussDomain:
+    """Describe a momentum γ, which is searched evenly in log(1 − γ).
 
-    `lr` is the dotted name of the learning rate η. With it the models also see the long-run step
-    η / (1 − γ), and start where that step usually trains well.
+    On that scale, 0.9 is as far from 0.99 as 0.99 is from 0.999.
+
+    Args:
+        low: The lowest value, at least 0.
+        high: The highest value, below 1.
+        lr: The dotted name of the learning rate η. With it, the models also see the effective step
+            η / (1 − γ), and start where that step usually trains well.
+
+    Example:
+        >>> from ray import tune
+        >>> space = {"lr": tune.loguniform(1e-4, 1), "momentum": momentum(0.5, 0.999, lr="lr")}
     """
-    return OwnDomain(parameters.momentum(low, high, lr))
+    return SchussDomain(parameters.momentum(low, high, lr))
 
 
-def when(parent: str, values: Iterable[Any], parameter: Any) -> OwnDomain:
-    """`parameter` while the one with the dotted name `parent` has one of `values`, and else None."""
-    return OwnDomain(parameters.when(parent, values, parameter))
+def when(parent: str, values: Iterable[Any], parameter: Any) -> SchussDomain:
+    """Make a parameter conditional on another. While it is inactive, its value is None.
+
+    Args:
+        parent: The dotted name of the other parameter, which must not be continuous.
+        values: The parent's values that make this parameter active.
+        parameter: A parameter, a constant, or a nested group of them.
+
+    Example:
+        >>> from ray import tune
+        >>> space = {
+        ...     "optimizer": tune.choice(["nag", "adamw"]),
+        ...     "beta2": when("optimizer", ["adamw"], tune.uniform(0.9, 0.999)),
+        ... }
+    """
+    return SchussDomain(parameters.when(parent, values, parameter))
 
 
-def guess(value: Any, parameter: Any) -> OwnDomain:
-    """`parameter`, with `value` as the best guess: the search starts there, and leaves if it is wrong."""
-    return OwnDomain(parameters.guess(value, _read_through_conditions(parameter)))
+def guess(value: Any, parameter: Any) -> SchussDomain:
+    """Attach a best guess to a parameter. The search starts there, and moves away if the guess is wrong.
+
+    Args:
+        value: The value that you expect to be best.
+        parameter: The parameter, which must allow that value.
+
+    Example:
+        >>> from ray import tune
+        >>> space = {"lr": guess(0.03, tune.loguniform(1e-4, 1))}
+    """
+    return SchussDomain(parameters.guess(value, _read_through_conditions(parameter)))
 
 
 def _read_through_conditions(node: Any) -> Any:
@@ -98,22 +129,28 @@ def _read_through_conditions(node: Any) -> Any:
 
 
 def read_space(space: Space | Mapping[str, Any]) -> Space:
+    """Build a `Space` from a mapping that may hold Tune's domains."""
     return space if isinstance(space, Space) else Space(space, _read)
 
 
 def has_parameters(config: Mapping[str, Any]) -> bool:
+    """Return whether a `param_space` holds anything other than constants."""
     return bool(read_space(config).parameters)
 
 
 def _read(node: Any) -> Any:
-    if isinstance(node, OwnDomain):
+    if isinstance(node, SchussDomain):
         return node.parameter
     if (isinstance(node, Mapping) and "grid_search" in node) or (
         isinstance(node, sample.Domain) and node.is_grid()
     ):
-        raise SpaceError("tune.grid_search is not supported; use tune.choice, with GridSearcher for a grid")
+        raise SpaceError(
+            "tune.grid_search is not supported; use tune.choice, and GridSearcher for a full grid"
+        )
     if isinstance(node, sample.Function) or _is_function_placeholder(node):
-        raise SpaceError("tune.sample_from is not supported, as a model cannot see into it; use when()")
+        raise SpaceError(
+            "tune.sample_from is not supported, because it cannot be modelled; use when() instead"
+        )
     if isinstance(node, sample.Categorical):
         if holds_parameter(node.categories, _read):
             raise SpaceError("a domain inside tune.choice is not supported; use when() for a condition")

@@ -1,4 +1,20 @@
-"""GP-EI: the point with the largest expected improvement under a Gaussian process."""
+"""GP-EI: propose the point with the largest expected improvement under a Gaussian process.
+
+The strategy maximizes this acquisition function over the points x:
+
+    a(x) = log EI(x) + Σₖ log Φ((tₖ − μₖ(x)) / σₖ(x)) − κ log c(x) − λ ‖x − x*‖²
+
+Symbols:
+    EI        the expected improvement of the warped loss, or EHVI for several objectives (`acquisition.py`)
+    μₖ, σₖ    the prediction of a further GP (`gp.py`): one for each constraint, and one for failure
+    tₖ        the value below which that constraint holds, or the trial does not fail
+    Φ         the distribution function of the standard normal
+    c, κ      the predicted cost of a trial, and `_COST_EXPONENT`
+    x*        the incumbent, which is the best feasible point so far
+    λ         `_LOCALITY_PENALTY` times the weight of a guess or an earlier study, or else 0
+
+Until some trial is feasible, the first and the last term are left out.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,64 +23,76 @@ import numpy as np
 from scipy.special import log_ndtr
 
 from schuss.searchers import pareto
-from schuss.searchers.acquisition import log_expected_hypervolume_gain, log_expected_improvement
-from schuss.searchers.cost import log_cost_model
-from schuss.searchers.evidence import Evidence
-from schuss.searchers.gp import one_thread
-from schuss.searchers.hints import Advice
-from schuss.searchers.history import History
-from schuss.searchers.opening import is_opening, opening
+from schuss.searchers.acquisition import (
+    log_cost_model,
+    log_expected_hypervolume_gain,
+    log_expected_improvement,
+)
+from schuss.searchers.gp import GPRegressor, one_thread
+from schuss.searchers.history import TrialHistory
+from schuss.searchers.observations import Observations, Warp
 from schuss.searchers.parameters import Array
-from schuss.searchers.regression import Regression
-from schuss.searchers.strategy import Problem, Proposal, Reason, Strategy
-from schuss.searchers.warp import Warp
+from schuss.searchers.priors import WeightedPriors
+from schuss.searchers.strategy import (
+    Problem,
+    Proposal,
+    Reason,
+    Strategy,
+    initial_design,
+    needs_initial_design,
+)
 
 Score = Callable[[Array], Array]
 
-_ALWAYS_FIT = 64  # up to this many ended trials, θ depends on the history alone
+_ALWAYS_FIT_UP_TO = 64  # finished trials; until then θ is fitted for every suggestion
 _FIT_EVERY = 8
-_FORECAST_DOUBT = 0.05  # the variance of a loss that is wholly a forecast
-_WIDTHS = (0.25, 0.12, 0.06, 0.03)  # of the steps that climb the acquisition
-_COST = 1.5  # the power of the cost that divides the improvement
-_TETHER = 3.5  # while a guess or an earlier study holds, the search keeps nearer to its best trial
+_EXTRAPOLATION_NOISE = 0.05  # the noise variance of a loss that is wholly extrapolated
+_STEP_WIDTHS = (0.25, 0.12, 0.06, 0.03)  # of the local search that maximizes the acquisition
+_COST_EXPONENT = 1.5  # the power of the cost that divides the improvement
+_LOCALITY_PENALTY = 3.5  # keeps the search near the incumbent while a prior agrees with the trials
 
 
 class GPStrategy(Strategy):
+    """Proposes points by GP-EI, once the initial design is done."""
+
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self._thetas: dict[str, list[float]] = {}
         self._fitted_at = 0
 
-    def propose(self, history: History, rng: np.random.Generator) -> Iterator[Proposal]:
-        evidence = Evidence.of(history.sample(rng, size=128, running=64))
-        if is_opening(self.problem, history, evidence):
-            return opening(self.problem, history, evidence, rng)
-        ended = len(history.lessons)
-        if ended <= _ALWAYS_FIT or ended >= self._fitted_at + _FIT_EVERY:
-            self._thetas, self._fitted_at = {}, ended
-        advice = Advice(self.problem.hints, evidence)
+    def propose(self, history: TrialHistory, rng: np.random.Generator) -> Iterator[Proposal]:
+        observations = Observations.from_trials(history.sample(rng, size=128, running=64))
+        if needs_initial_design(self.problem, history, observations):
+            return initial_design(self.problem, history, observations, rng)
+        finished = len(history.finished_rows)
+        if finished <= _ALWAYS_FIT_UP_TO or finished >= self._fitted_at + _FIT_EVERY:
+            self._thetas, self._fitted_at = {}, finished
+        priors = WeightedPriors(self.problem.priors, observations)
         with one_thread():
-            acquisition = _Acquisition(self.problem, evidence, advice, self._regress)
+            acquisition = _Acquisition(self.problem, observations, priors, self._fit_model)
             draws = self.problem.region.draw(rng, 96)
-            points = np.vstack([draws, self.problem.near(advice.favourites, rng, 64)])
-            rays, each = (1, 3) if history.objectives == 1 else (4, 2)
-            leaders = evidence.trials.points[np.hstack([evidence.ranking(rng)[:each] for _ in range(rays)])]
-            points = _maximise(self.problem, acquisition, points, leaders, rng)
-        return ((point, acquisition.reason(point)) for point in points if self._is_open(point, history))
+            points = np.vstack([draws, self.problem.sample_near(priors.best_points, rng, 64)])
+            directions, per_direction = (1, 3) if history.objectives == 1 else (4, 2)
+            incumbents = observations.trials.points[
+                np.hstack([observations.ranking(rng)[:per_direction] for _ in range(directions)])
+            ]
+            points = _maximize(self.problem, acquisition, points, incumbents, rng)
+        return ((point, acquisition.reason(point)) for point in points if self._is_available(point, history))
 
-    def _is_open(self, point: Array, history: History) -> bool:
+    def _is_available(self, point: Array, history: TrialHistory) -> bool:
         return point not in history and self.problem.region.allows(point)
 
-    def _regress(
+    def _fit_model(
         self,
         name: str,
         points: Array,
         values: Array,
-        doubts: Array | float = 0.0,
-        advice: Advice | None = None,
-    ) -> Regression:
+        noise_variance: Array | float = 0.0,
+        priors: WeightedPriors | None = None,
+    ) -> GPRegressor:
+        """Fit a GP to one result, reusing the hyperparameters stored under `name` if there are any."""
         theta = np.array(self._thetas[name]) if name in self._thetas else None
-        model = Regression(self.problem.features, points, values, doubts, advice, theta)
+        model = GPRegressor(self.problem.features, points, values, noise_variance, priors, theta)
         self._thetas[name] = model.theta.tolist()
         return model
 
@@ -76,70 +104,83 @@ class GPStrategy(Strategy):
 
 
 class _Acquisition:
-    """The log of: the expected gain, times the chance to be feasible and not to fail, over the cost."""
+    """Fits the GPs, and evaluates the acquisition function a(x) of this module's docstring."""
 
     def __init__(
-        self, problem: Problem, evidence: Evidence, advice: Advice, regress: Callable[..., Regression]
+        self,
+        problem: Problem,
+        observations: Observations,
+        priors: WeightedPriors,
+        fit_model: Callable[..., GPRegressor],
     ) -> None:
-        points, doubts = evidence.trials.points, _FORECAST_DOUBT * evidence.guessed**2
-        self._warps = [Warp(losses) for losses in evidence.losses.T]
+        points = observations.trials.points
+        noise_variance = _EXTRAPOLATION_NOISE * observations.extrapolated**2
+        self._warps = [Warp(losses) for losses in observations.losses.T]
         self._models = [
-            regress(f"loss {i}", points, warp(evidence.losses[:, i]), doubts, None if i else advice)
+            fit_model(
+                f"loss {i}", points, warp(observations.losses[:, i]), noise_variance, None if i else priors
+            )
             for i, warp in enumerate(self._warps)
         ]
-        self._limits = []
-        feasible = ~evidence.trials.broken
-        for i, excesses in enumerate(evidence.excesses.T):
+        self._feasibility_models = []
+        feasible = ~observations.trials.failed
+        for i, excesses in enumerate(observations.excesses.T):
             values, limit = _warp_excesses(excesses)
-            model = regress(f"excess {i}", points, values)
-            self._limits.append((model, limit))
-            feasible &= model.believed <= limit
-        if evidence.trials.broken.sum() > 1:
-            outcomes = np.where(evidence.trials.broken, 1.0, np.where(evidence.valued, -1.0, np.nan))
-            self._limits.append((regress("failure", points, outcomes), 0.0))
-        self._log_cost = log_cost_model(problem.features, evidence.trials)
-        believed = np.column_stack([model.believed for model in self._models])[feasible]
-        self._best = believed[:, 0].min() if len(believed) else None
-        self._features, self._tether, self._daring = problem.features, 0.0, 1 - advice.thrift
-        if len(self._models) == 1 and len(believed):
-            self._tether = _TETHER * advice.faith
-            self._leader = problem.features(points[feasible][[believed[:, 0].argmin()]])
-        elif len(believed):
-            self._boxes = pareto.room_to_gain(believed)
+            model = fit_model(f"excess {i}", points, values)
+            self._feasibility_models.append((model, limit))
+            feasible &= model.imputed <= limit
+        if observations.trials.failed.sum() > 1:
+            outcomes = np.where(
+                observations.trials.failed, 1.0, np.where(observations.has_value, -1.0, np.nan)
+            )
+            self._feasibility_models.append((fit_model("failure", points, outcomes), 0.0))
+        self._log_cost = log_cost_model(problem.features, observations.trials)
+        imputed = np.column_stack([model.imputed for model in self._models])[feasible]
+        self._best = imputed[:, 0].min() if len(imputed) else None
+        self._features, self._locality_penalty = problem.features, 0.0
+        self._exploration = 1 - priors.exploration_discount
+        if len(self._models) == 1 and len(imputed):
+            self._locality_penalty = _LOCALITY_PENALTY * priors.prior_weight
+            self._incumbent = problem.features(points[feasible][[imputed[:, 0].argmin()]])
+        elif len(imputed):
+            self._boxes = pareto.improvement_boxes(imputed)
 
     def __call__(self, points: Array) -> Array:
-        scores = np.zeros(len(points)) - _COST * self._log_cost(points)
-        for model, limit in self._limits:
-            mean, spread = model.predict(points)
-            scores += log_ndtr((limit - mean) / spread)
+        scores = np.zeros(len(points)) - _COST_EXPONENT * self._log_cost(points)
+        for model, limit in self._feasibility_models:
+            mean, std = model.predict(points)
+            scores += log_ndtr((limit - mean) / std)
         if self._best is None:
             return scores
-        if self._tether:
-            scores -= self._tether * ((self._features(points) - self._leader) ** 2).sum(axis=1)
+        if self._locality_penalty:
+            scores -= self._locality_penalty * ((self._features(points) - self._incumbent) ** 2).sum(axis=1)
         if len(self._models) == 1:
-            mean, spread = self._models[0].predict(points)
-            return scores + log_expected_improvement(mean, self._daring * spread, self._best)
-        means, spreads = np.array([model.predict(points) for model in self._models]).transpose(1, 2, 0)
-        return scores + log_expected_hypervolume_gain(means, spreads, *self._boxes)
+            mean, std = self._models[0].predict(points)
+            return scores + log_expected_improvement(mean, self._exploration * std, self._best)
+        means, stds = np.array([model.predict(points) for model in self._models]).transpose(1, 2, 0)
+        return scores + log_expected_hypervolume_gain(means, stds, *self._boxes)
 
     def reason(self, point: Array) -> Reason:
-        """The forecast of the first loss and its expected improvement, in the loss's own units."""
-        mean, spread = self._models[0].predict(point[None])
-        best = self._models[0].believed.min() if self._best is None else self._best
-        gain = np.exp(log_expected_improvement(mean, spread, best))
-        warped = np.hstack([mean - spread, mean, mean + spread, best - gain, best])
+        """Return the predicted first loss and its expected improvement, in the loss's own units."""
+        mean, std = self._models[0].predict(point[None])
+        best = self._models[0].imputed.min() if self._best is None else self._best
+        gain = np.exp(log_expected_improvement(mean, std, best))
+        warped = np.hstack([mean - std, mean, mean + std, best - gain, best])
         low, middle, high, improved, now = self._warps[0].to_loss(warped).tolist()
         reason: Reason = {"source": "model", "mean": middle, "spread": (high - low) / 2, "ei": now - improved}
-        for model, limit in self._limits:
-            mean, spread = model.predict(point[None])
+        for model, limit in self._feasibility_models:
+            mean, std = model.predict(point[None])
             reason["feasible"] = (
-                float(reason.get("feasible", 1.0)) * np.exp(log_ndtr((limit - mean) / spread)).item()
+                float(reason.get("feasible", 1.0)) * np.exp(log_ndtr((limit - mean) / std)).item()
             )
         return reason
 
 
 def _warp_excesses(excesses: Array) -> tuple[Array, float]:
-    """The excesses on a scale that is fine near 0 and logarithmic far from it, and where 0 lands."""
+    """Return the excesses on a standardized arcsinh scale, and the value that 0 maps to.
+
+    The scale is linear near 0, where a constraint starts to break, and logarithmic far from it.
+    """
     finite = excesses[np.isfinite(excesses)]
     unit = (np.median(np.abs(finite)) if len(finite) else 0.0) or 1.0
     values = np.clip(np.arcsinh(np.minimum(excesses, max(finite.max(initial=0), unit)) / unit), -6, 6)
@@ -147,17 +188,20 @@ def _warp_excesses(excesses: Array) -> tuple[Array, float]:
     return (values - centre) / scale, -centre / scale
 
 
-def _maximise(
-    problem: Problem, score: Score, points: Array, leaders: Array, rng: np.random.Generator
+def _maximize(
+    problem: Problem, score: Score, points: Array, incumbents: Array, rng: np.random.Generator
 ) -> Array:
-    """`points` and the leaders' neighbours, refined in shrinking steps. Best first."""
+    """Return `points` and further candidates, sorted from the highest score to the lowest.
+
+    The further candidates come from a random local search around the incumbents, in shrinking steps.
+    """
     features, scores = problem.features, score(points)
-    for width in _WIDTHS:
-        parents = leaders[rng.integers(len(leaders), size=128)]
+    for width in _STEP_WIDTHS:
+        parents = incumbents[rng.integers(len(incumbents), size=128)]
         # A step must be able to reach the next value of a coarse parameter.
         pool = problem.space.snap(features.mutate(parents, np.maximum(width, 0.4 / features.counts), rng))
         points, scores = np.vstack([points, pool]), np.append(scores, score(pool))
         order = np.argsort(-scores, kind="stable")
         best = problem.region.first(points[order], 4)
-        leaders = best if len(best) else leaders
+        incumbents = best if len(best) else incumbents
     return points[order]

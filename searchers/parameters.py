@@ -1,7 +1,7 @@
 """The kinds of parameter, and how each maps to the unit interval that the models work on.
 
-A uniform draw from the interval is a fair draw of the parameter. A discrete parameter gives each
-of its values a cell of the interval, and one point of that cell stands for the value.
+A "unit" is a number from 0 to 1. A uniform draw of a unit is a fair draw of the parameter. A discrete
+parameter gives each of its values a cell of the interval, and one unit in that cell stands for the value.
 """
 
 import math
@@ -18,11 +18,16 @@ from numpy.typing import NDArray
 Array = NDArray[np.float64]
 
 # Finer grids than this cannot be told apart on the unit interval, and count as continuous.
-_MOST_CELLS = 10**12
+_MAX_CELLS = 10**12
 
 
 class SpaceError(ValueError):
-    """A search space or a start point that cannot be used."""
+    """Reports a search space or a start point that cannot be used.
+
+    Args:
+        reason: What is wrong.
+        name: The dotted name of the parameter that it is about, if there is one.
+    """
 
     def __init__(self, reason: str, name: str | None = None) -> None:
         super().__init__(reason if name is None else f"{name}: {reason}")
@@ -31,44 +36,46 @@ class SpaceError(ValueError):
 
 
 class Parameter(ABC):
-    """One dimension of a search space."""
+    """Describes one dimension of a search space."""
 
     count: float = math.inf  # of distinct values
     ordered = True  # whether neighbours on the unit interval are alike
 
     @abstractmethod
     def to_value(self, unit: float) -> Any:
-        """The value at a point of the unit interval."""
+        """Return the value that a unit stands for."""
 
     @abstractmethod
     def to_unit(self, value: Any) -> float:
-        """The point that stands for a value. Raises SpaceError unless the parameter takes it."""
+        """Return the unit that stands for a value. Raise SpaceError if the value is not allowed."""
 
     def nearest_unit(self, value: Any) -> float:
-        """The point nearest to a value that the parameter does not take, or NaN if it has no place.
+        """Return the unit nearest to a value that is not allowed, or NaN if there is none.
 
-        Raises SpaceError for a number so far outside that its trial would mislead a model.
+        Raises SpaceError for a number so far outside the range that its trial would mislead a model.
         """
         return math.nan
 
     def snap(self, units: Array) -> Array:
-        """Moves each point to the one that stands for its value."""
+        """Move each unit to the one that stands for its value."""
         return units
 
     def exact(self, value: Any) -> Any:
-        """A value as the trial gets it, without the rounding of a trip through the unit interval."""
+        """Return a value as the trial gets it, without the rounding errors of encoding and decoding."""
         return self.to_value(self.to_unit(value))
 
     def grid(self, points: int) -> Iterable[float]:
-        """Every value's point, in order; for a continuous parameter, `points` from end to end."""
+        """Return the unit of every value in order, or `points` units for a continuous parameter."""
         return np.linspace(0, 1, points).tolist()
 
 
 def is_number(value: Any) -> bool:
+    """Return whether a value is a real number and not a bool."""
     return type(value) in (float, int) or (isinstance(value, Real) and not isinstance(value, bool))
 
 
 def finite_number(value: Any, what: str) -> float:
+    """Return a value as a float, or raise a SpaceError about `what` if it is not a finite number."""
     if not is_number(value) or not abs(value) < 1e300:
         raise SpaceError(f"{what} must be a finite number, not {value!r}")
     return float(value)
@@ -81,7 +88,17 @@ def _whole_number(value: Any, what: str) -> int:
 
 
 class Float(Parameter):
-    """A number from `low` to `high`, both included; with `step`, one of low, low + step and so on."""
+    """Describes a real number in a range that includes both bounds.
+
+    Args:
+        low: The lowest value.
+        high: The highest value.
+        log: Whether to search on a log scale. `low` must then be above 0.
+        step: If given, the values are low, low + step, low + 2 step and so on.
+
+    Example:
+        >>> space = {"lr": Float(1e-4, 1, log=True), "dropout": Float(0, 0.5, step=0.1)}
+    """
 
     def __init__(self, low: float, high: float, log: bool = False, step: float | None = None) -> None:
         self.low, self.high, self.log = self._read(low, "low"), self._read(high, "high"), log
@@ -97,7 +114,7 @@ class Float(Parameter):
             # Decimal fractions, so that 0.1 + 0.2 is 0.3.
             self._origin, self._stride = Fraction(str(self.low)), Fraction(str(self.step))
             self._steps = int((Fraction(str(self.high)) - self._origin) / self._stride + Fraction(1, 10**9))
-            self.count = self._steps + 1 if self._steps < _MOST_CELLS else math.inf
+            self.count = self._steps + 1 if self._steps < _MAX_CELLS else math.inf
             first = max(first - self.step / 2, first / 2) if log else first - self.step / 2
             last = self.low + (self._steps + 0.5) * self.step
         elif self.low == self.high:
@@ -114,19 +131,19 @@ class Float(Parameter):
     def _unwarp(self, warped: Any) -> Any:
         return np.exp(warped) if self.log else warped
 
-    def _place(self, values: Any) -> Any:
+    def _unit_of(self, values: Any) -> Any:
         return (self._warp(values) - self._start) / self._span
 
     def smooth_values(self, units: Any) -> Any:
-        """The values at these points, before any rounding to steps."""
+        """Return the values at these units, before any rounding to steps."""
         return self._unwarp(self._start + units * self._span)
 
     def _index(self, units: Any) -> Any:
         index = np.rint((self.smooth_values(units) - self.low) / self.step)
         return np.minimum(np.maximum(index, 0.0), float(self._steps))
 
-    def _place_index(self, index: Any) -> Any:
-        return self._place(self.low + index * float(self.step or 0))
+    def _unit_of_index(self, index: Any) -> Any:
+        return self._unit_of(self.low + index * float(self.step or 0))
 
     def to_value(self, unit: float) -> Any:
         if self.step is not None:
@@ -140,12 +157,12 @@ class Float(Parameter):
             return math.nan
         if not self.low <= value <= self.high:
             with np.errstate(all="ignore"):
-                if not -0.1 <= self._place(np.float64(value)) <= 1.1:
+                if not -0.1 <= self._unit_of(np.float64(value)) <= 1.1:
                     raise SpaceError(f"{value} is far outside the range from {self.low} to {self.high}")
             value = min(max(value, self.low), self.high)
         if self.step is None:
-            return min(max(float(self._place(float(value))), 0.0), 1.0)
-        return float(self._place_index(min(round((value - self.low) / self.step), self._steps)))
+            return min(max(float(self._unit_of(float(value))), 0.0), 1.0)
+        return float(self._unit_of_index(min(round((value - self.low) / self.step), self._steps)))
 
     def to_unit(self, value: Any) -> float:
         if not self.low <= finite_number(value, "the value") <= self.high:
@@ -159,7 +176,7 @@ class Float(Parameter):
     def snap(self, units: Array) -> Array:
         if self.step is None:
             return np.zeros_like(units) if self.count == 1 else units
-        return self._place_index(self._index(units))
+        return self._unit_of_index(self._index(units))
 
     def exact(self, value: Any) -> Any:
         return super().exact(value) if self.count < math.inf else type(self.low)(value)
@@ -167,14 +184,24 @@ class Float(Parameter):
     def grid(self, points: int) -> Iterable[float]:
         if self.count == math.inf:
             return self.snap(np.linspace(0, 1, points)).tolist()
-        return (float(self._place_index(index)) for index in range(int(self.count)))
+        return (float(self._unit_of_index(index)) for index in range(int(self.count)))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.low}, {self.high}, log={self.log}, step={self.step})"
 
 
 class Int(Float):
-    """A whole number from `low` to `high`, both included."""
+    """Describes a whole number in a range that includes both bounds, unlike `tune.randint`.
+
+    Args:
+        low: The lowest value.
+        high: The highest value.
+        log: Whether to search on a log scale. `low` must then be above 0.
+        step: The distance between neighbouring values.
+
+    Example:
+        >>> space = {"depth": Int(1, 4), "width": Int(32, 256, step=32)}
+    """
 
     def __init__(self, low: int, high: int, log: bool = False, step: int = 1) -> None:
         super().__init__(low, high, log, _whole_number(step, "step"))
@@ -183,8 +210,8 @@ class Int(Float):
         return _whole_number(value, what)
 
 
-class Momentum(Float):
-    """A momentum γ, spread evenly in log(1 − γ): 0.9 is as far from 0.99 as that is from 0.999."""
+class MomentumFloat(Float):
+    """Describes a momentum γ, which is searched evenly in log(1 − γ). See `momentum`."""
 
     def __init__(self, low: float, high: float, lr: str | None = None) -> None:
         if finite_number(low, "low") < 0 or finite_number(high, "high") >= 1:
@@ -203,7 +230,10 @@ class Momentum(Float):
 
 
 def same(a: Any, b: Any, strict: bool = False) -> bool:
-    """Equality in which True is not 1. Unless `strict`, 1 is 1.0 and a tuple is a list, as in JSON."""
+    """Return whether two values are equal, where True is not equal to 1.
+
+    Unless `strict`, 1 equals 1.0 and a tuple equals a list, as they would after a trip through JSON.
+    """
     if a is b:
         return True
     if (strict and type(a) is not type(b)) or isinstance(a, bool | np.bool_) != isinstance(
@@ -221,7 +251,14 @@ def same(a: Any, b: Any, strict: bool = False) -> bool:
 
 
 class Choice(Parameter):
-    """One of `values`, which may be anything. If all are numbers, the models use their order."""
+    """Describes one value out of a list.
+
+    Args:
+        values: The values, which may be any objects. If all are numbers, the models use their order.
+
+    Example:
+        >>> space = {"optimizer": Choice(["nag", "adamw"]), "batch_size": Choice([32, 64, 128])}
+    """
 
     def __init__(self, values: Iterable[Any]) -> None:
         if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
@@ -271,7 +308,7 @@ class Choice(Parameter):
 
 @dataclass(frozen=True)
 class Conditional:
-    """A parameter that is on only while `parent` is on and has one of `values`."""
+    """Wraps a parameter that is active only while `parent` is active and has one of `values`."""
 
     parent: str
     values: tuple[Any, ...]
@@ -280,19 +317,19 @@ class Conditional:
 
 @dataclass(frozen=True)
 class Guessed:
-    """A parameter with the value that its user believes to be best."""
+    """Wraps a parameter together with the value that the user expects to be best."""
 
     value: Any
     parameter: Any
 
 
 def guess(value: Any, parameter: Any) -> Guessed:
-    """`parameter`, with `value` as the best guess: the search starts there, and leaves if it is wrong."""
+    """Attach a best guess to a parameter. This is `schuss.searchers.guess` for use without Ray."""
     inner = parameter
     while isinstance(inner, Conditional):
         inner = inner.parameter
     if not isinstance(inner, Parameter):
-        raise SpaceError(f"a guess belongs on one parameter, not on {inner!r}")
+        raise SpaceError(f"a guess must be attached to one parameter, not to {inner!r}")
     try:
         inner.to_unit(value)
     except SpaceError as error:
@@ -300,17 +337,17 @@ def guess(value: Any, parameter: Any) -> Guessed:
     return Guessed(value, parameter)
 
 
-def momentum(low: float, high: float, lr: str | None = None) -> Momentum:
-    """A momentum γ. `lr` names the learning rate η, so that the models also see η / (1 − γ)."""
-    return Momentum(low, high, lr)
+def momentum(low: float, high: float, lr: str | None = None) -> MomentumFloat:
+    """Describe a momentum. This is `schuss.searchers.momentum` for use without Ray."""
+    return MomentumFloat(low, high, lr)
 
 
 def when(parent: str, values: Iterable[Any], parameter: Any) -> Conditional:
-    """`parameter` while the one named `parent` has one of `values`, and else None."""
+    """Make a parameter conditional. This is `schuss.searchers.when` for use without Ray."""
     if not isinstance(parent, str):
-        raise SpaceError(f"a condition names its parent as text, not as {parent!r}")
+        raise SpaceError(f"the parent of a condition must be a parameter's name, not {parent!r}")
     single = isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable)
-    listed = (values,) if single else tuple(values)
-    if not listed:
+    allowed = (values,) if single else tuple(values)
+    if not allowed:
         raise SpaceError(f"the condition on {parent} needs at least one value")
-    return Conditional(parent, listed, parameter)
+    return Conditional(parent, allowed, parameter)

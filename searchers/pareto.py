@@ -6,11 +6,19 @@ from numpy.typing import ArrayLike, NDArray
 from schuss.searchers.parameters import Array
 
 _MARGIN = 0.5
-_MOST_ON_FRONT = 32
+_MAX_FRONT = 32
 
 
 def front(losses: ArrayLike) -> NDArray[np.intp]:
-    """The rows, in rising order, that no other row dominates. A row that is not finite is left out."""
+    """Return the indices of the rows that no other row dominates, in rising order.
+
+    Args:
+        losses: A row for each trial and a column for each objective. Rows that are not finite are left out.
+
+    Example:
+        >>> front([[1, 3], [2, 4], [3, 1]]).tolist()
+        [0, 2]
+    """
     table = np.asarray(losses, float)
     if not table.size:
         return np.empty(0, np.intp)
@@ -25,7 +33,16 @@ def front(losses: ArrayLike) -> NDArray[np.intp]:
 
 
 def hypervolume(losses: ArrayLike, reference: ArrayLike) -> float:
-    """The volume that the rows dominate below `reference`."""
+    """Return the volume that the rows dominate below a reference point.
+
+    Args:
+        losses: A row for each trial and a column for each objective.
+        reference: The worst loss that still counts, for each objective.
+
+    Example:
+        >>> hypervolume([[1, 3], [3, 1]], reference=[4, 4])
+        5.0
+    """
     corner = np.asarray(reference, float)
     table = np.asarray(losses, float).reshape(-1, len(corner))
     table = table[np.isfinite(table).all(axis=1) & (table < corner).all(axis=1)]
@@ -37,18 +54,21 @@ def hypervolume(losses: ArrayLike, reference: ArrayLike) -> float:
 
 
 def reference_point(warped_front: Array) -> Array:
-    """A corner beyond the whole of a front on the models' scale, so that its ends are worth extending."""
+    """Return a point a little worse than a whole warped front, so that extending its ends pays."""
     return warped_front.max(axis=0) + _MARGIN
 
 
-def room_to_gain(warped: Array) -> tuple[Array, Array]:
-    """The boxes in which a new row would add hypervolume. A large front is thinned, to bound their number."""
+def improvement_boxes(warped: Array) -> tuple[Array, Array]:
+    """Return the lower and upper corners of the boxes in which a new row would add hypervolume.
+
+    A large front is thinned first, to bound the number of boxes.
+    """
     best = warped[front(warped)]
-    return open_boxes(best[crowding_order(best, _MOST_ON_FRONT)], reference_point(best))
+    return non_dominated_boxes(best[crowding_order(best, _MAX_FRONT)], reference_point(best))
 
 
-def open_boxes(losses: Array, reference: Array) -> tuple[Array, Array]:
-    """The corners of disjoint boxes that cover all below `reference` that no row dominates."""
+def non_dominated_boxes(losses: Array, reference: Array) -> tuple[Array, Array]:
+    """Return the corners of disjoint boxes that cover the undominated region below `reference`."""
     lower, upper = np.full((1, len(reference)), -np.inf), reference[None].copy()
     for row in losses[np.argsort(losses[:, -1])]:
         hit = (row < upper).all(axis=1)
@@ -65,7 +85,7 @@ def open_boxes(losses: Array, reference: Array) -> tuple[Array, Array]:
 
 
 def crowding_order(losses: Array, count: int) -> NDArray[np.intp]:
-    """Up to `count` rows: the best of each column, then each time the farthest from those before."""
+    """Return up to `count` well-spread rows: the best of each column, then always the farthest one."""
     scaled = (losses - losses.min(axis=0)) / np.maximum(np.ptp(losses, axis=0), 1e-300)
     chosen = list(dict.fromkeys(scaled.argmin(axis=0).tolist()))
     gaps = np.abs(scaled[:, None] - scaled[chosen]).sum(axis=2).min(axis=1)

@@ -1,67 +1,129 @@
-"""Early stopping, as Ray Tune sees it."""
+"""Early stopping: a Ray Tune scheduler that stops trials which are behind and will not catch up."""
 
 import math
 import warnings
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from ray.tune.schedulers import FIFOScheduler
 
-from schuss.searchers.history import rungs_reached
+from schuss.searchers.history import State, TrialHistory, rungs_reached
 from schuss.searchers.parameters import is_number
-from schuss.searchers.stopping import milestones, should_stop
+
+_FIRST_MILESTONE, _LAST_MILESTONE = (
+    1 / 48,
+    3 / 4,
+)  # the milestones lie between these shares of a full training
+_TOP_SHARE = 0.2  # of the trials that may be ahead of one that goes on
+
 
 if TYPE_CHECKING:
     from schuss.searchers.adapter import SchussSearcher
 
 
-class EarlyStopping(FIFOScheduler):
-    """Stops a trial when it diverges, at `max_t`, or at one of the `milestones` if it is far behind.
+def milestones(max_t: float) -> tuple[int, ...]:
+    """Return the epochs at which trials are compared, which are powers of two.
 
-    It knows nothing but the history of the searcher that made it.
+    Epoch 1 is left out, since one report cannot tell a slow start from a failure.
+    """
+    return tuple(
+        2**k
+        for k in range(1, rungs_reached(max_t))
+        if _FIRST_MILESTONE * max_t <= 2**k <= _LAST_MILESTONE * max_t
+    )
+
+
+def should_stop(history: TrialHistory, row: int, max_t: float) -> bool:
+    """Return whether a trial that has just reached a milestone should be stopped.
+
+    It is compared with the latest other trials that reached the milestone. Trials that break a constraint
+    are left out, since breaking it may be why they are ahead.
+    """
+    rung = rungs_reached(history.epoch(row)) - 1
+    trials = history.take([row, *(other for other in history.latest(192, 64) if other != row)])
+    curves = np.clip(trials.rungs, -1e150, 1e150)
+    losses = curves[:, rung]
+    # One that is ahead with fewer epochs counts too, or the first trial to arrive would always go on.
+    is_ahead = (trials.states == int(State.RUNNING)) & (trials.losses[:, 0] < losses[0])
+    losses = np.where(np.isnan(losses) & is_ahead, trials.losses[:, 0], losses)
+    peers = ~np.isnan(losses) & ~(trials.excesses > 0).any(axis=1)
+    peers[0] = True
+    if (losses[peers] < losses[0]).mean() <= _TOP_SHARE:
+        return False
+    # Extrapolate as if every trial repeated its latest gain with each doubling of the epochs.
+    projected = losses - np.fmax(curves[:, rung - 1] - losses, 0.0) * math.log2(max_t / 2**rung)
+    is_promising = (projected[peers] < projected[0]).mean() <= _TOP_SHARE
+    return not (is_promising and projected[0] < np.fmin(trials.losses[:, 0], losses)[peers].min())
+
+
+class EarlyStopping(FIFOScheduler):
+    """Stops a trial when it diverges, when it reaches `max_t`, or when it is far behind at a milestone.
+
+    Create it with `searcher.scheduler(...)`. All its state is the history of that searcher, so pass both
+    to the same Tuner.
+
+    Args:
+        searcher: The searcher that suggests the trials.
+        max_t: The length of a full trial, in units of `time_attr`.
+        time_attr: The key of the reported value that measures progress.
+
+    Example:
+        >>> from schuss.searchers import GPSearcher
+        >>> GPSearcher(metric="loss", mode="min").scheduler(max_t=27).milestones
+        (2, 4, 8, 16)
     """
 
-    def __init__(self, owner: "SchussSearcher", max_t: int, time_attr: str) -> None:
+    def __init__(self, searcher: "SchussSearcher", max_t: int, time_attr: str) -> None:
         super().__init__()
         if not is_number(max_t) or not 0 < max_t < math.inf:
             raise ValueError(f"max_t must be a number above 0, not {max_t!r}")
-        self._owner = owner  # Ray would take an attribute named `searcher` for a wrapped searcher
+        self._searcher = searcher  # Ray would take an attribute named `searcher` for a wrapped searcher
         self.max_t, self.time_attr = max_t, time_attr
         # A trial that is behind in one objective may lead in another.
-        self.milestones = milestones(max_t) if owner.goal.objectives == 1 else ()
+        self.milestones = milestones(max_t) if searcher.objective_spec.objectives == 1 else ()
         self._rungs = {rungs_reached(epoch) for epoch in self.milestones}
 
     @property
     def metric(self) -> str | None:
-        return next(iter(self._owner.goal.metrics), None)
+        """Return the searcher's first metric."""
+        return next(iter(self._searcher.objective_spec.metrics), None)
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
+        """Pass the metric and the mode of the `TuneConfig` on to the searcher."""
         # Tune tells the searcher only if there is a param_space.
-        return self._owner.set_search_properties(metric, mode, {})
+        return self._searcher.set_search_properties(metric, mode, {})
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict) -> str:
-        epoch, loss = result.get(self.time_attr), self._owner.goal.loss(result)
+        """Record a trial's report, and return `STOP` or `CONTINUE`."""
+        epoch, loss = result.get(self.time_attr), self._searcher.objective_spec.loss(result)
         if loss is not None and not math.isfinite(loss):
-            self._owner.on_trial_result(trial.trial_id, result)
+            self._searcher.on_trial_result(trial.trial_id, result)
             return self.STOP
         if epoch is None:
-            warnings.warn(f"no early stopping: the trial does not report {self.time_attr!r}", stacklevel=1)
+            warnings.warn(
+                f"trials are not stopped early, because a trial does not report {self.time_attr!r}",
+                stacklevel=1,
+            )
             return self.CONTINUE
-        history = self._owner.search.history
+        history = self._searcher.search.history
         row = history.running.get(trial.trial_id)
         if row is not None and loss is not None:
             before, reached = rungs_reached(history.epoch(row)), rungs_reached(epoch)
-            self._owner.on_trial_result(trial.trial_id, result)
+            self._searcher.on_trial_result(trial.trial_id, result)
             at_milestone = any(before < rung <= reached for rung in self._rungs) and epoch < self.max_t
             if at_milestone and should_stop(history, row, self.max_t):
-                self._owner.mark_stopped(trial.trial_id)
+                self._searcher.mark_stopped(trial.trial_id)
                 return self.STOP
         return self.STOP if epoch >= self.max_t else self.CONTINUE
 
     def debug_string(self) -> str:
+        """Return the line that describes this scheduler in Tune's status output."""
         return f"Schuss early stopping at {self.time_attr} {list(self.milestones)} of {self.max_t}"
 
     def save(self, checkpoint_path: str) -> None:
-        self._owner.save(checkpoint_path)
+        """Write the searcher's state, which includes this scheduler's."""
+        self._searcher.save(checkpoint_path)
 
     def restore(self, checkpoint_path: str) -> None:
-        self._owner.restore(checkpoint_path)
+        """Read what `save` wrote."""
+        self._searcher.restore(checkpoint_path)

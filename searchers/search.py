@@ -1,4 +1,4 @@
-"""What all searchers share: start points, no repeats, the end of a finite space, and saved state."""
+"""The ask-and-tell loop that all searchers share: start points, no repeats, and saved state."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
@@ -7,49 +7,76 @@ from typing import Any
 import numpy as np
 
 from schuss.searchers.constraints import Region, split_constraints
-from schuss.searchers.goal import Goal
-from schuss.searchers.hints import EarlierStudy, read_earlier_study
-from schuss.searchers.history import History, State, listed
+from schuss.searchers.history import State, TrialHistory, array_to_json
+from schuss.searchers.objectives import ObjectiveSpec
 from schuss.searchers.parameters import Array, Choice
+from schuss.searchers.priors import WarmStartPrior, encode_earlier_study
 from schuss.searchers.space import Config, Space, SpaceError
-from schuss.searchers.strategy import GridWalk, Problem, Proposal, Reason, Strategy
+from schuss.searchers.strategy import GridCursor, Problem, Proposal, Reason, Strategy
 
 _FORMAT = 1
-_MOST_LEFTOVERS = 200_000  # that break a constraint, before a search counts as finished
+_MAX_GRID_SCAN = 200_000  # grid points that break a constraint, after which the search ends
 
 
-class Search:
-    """Turns a strategy's proposals into configs, and keeps the history that the strategy reads."""
+def check_state_format(saved: Any) -> None:
+    """Raise ValueError unless `saved` is a searcher's state that this version can read."""
+    if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
+        raise ValueError("this is not the saved state of a Schuss searcher, or is from a later version")
+
+
+class AskTellSearch:
+    """Turns a strategy's proposals into configs, and keeps the history that the strategy reads.
+
+    It needs no Ray. `SchussSearcher` adapts it to Ray Tune.
+
+    Args:
+        space: The search space.
+        objective_spec: What is optimized. Its constraints on results are filled in here.
+        make_strategy: Builds the strategy that proposes points.
+        seed: The seed of all random choices.
+        start: Configs to try first.
+        constraints: The texts of all constraints, on parameters and on results.
+    """
 
     def __init__(
         self,
         space: Space,
-        goal: Goal,
+        objective_spec: ObjectiveSpec,
         make_strategy: Callable[[Problem], Strategy],
         seed: int,
         start: Sequence[Mapping[str, Any]] = (),
         constraints: Sequence[str] = (),
     ) -> None:
-        on_parameters, goal.constraints = split_constraints(space, constraints)
-        self.space, self.goal, self._make_strategy, self._seed = space, goal, make_strategy, seed
+        on_parameters, objective_spec.constraints = split_constraints(space, constraints)
+        self.space, self.objective_spec, self._make_strategy, self._seed = (
+            space,
+            objective_spec,
+            make_strategy,
+            seed,
+        )
         self.problem = Problem(Region(space, on_parameters))
         self.strategy = make_strategy(self.problem)
         self.history = self._new_history()
         self.reasons: dict[str, Reason] = {}  # of the running trials
-        self._leftovers = GridWalk(space, points=2)
+        self._remaining_grid = GridCursor(space, points=2)
         self._starts = [self._complete(point) for point in start]
-        self._named = [[name in space.flatten(point) for name in space.parameters] for point in start]
-        self._untried = list(range(len(start)))
+        self._start_masks = [[name in space.flatten(point) for name in space.parameters] for point in start]
+        self._untried_starts = list(range(len(start)))
         self._start_of: dict[str, int] = {}  # trial id -> start point, while the trial runs
 
-    def _new_history(self) -> History:
-        return History(len(self.space.parameters), self.goal.objectives, len(self.goal.constraints))
+    def _new_history(self) -> TrialHistory:
+        return TrialHistory(
+            len(self.space.parameters), self.objective_spec.objectives, len(self.objective_spec.constraints)
+        )
 
     def _complete(self, start: Mapping[str, Any]) -> tuple[Array, Config]:
-        """Fills in a start point: with guesses and the middle of each range, or as the constraints allow."""
+        """Fill in the parameters that a start point leaves out.
+
+        They get their guess or the middle of their range, or random values if a constraint forbids that.
+        """
         preferred = np.full(len(self.space.parameters), 0.5)
-        for guessed in self.problem.first_choices:
-            preferred = np.where(np.isnan(guessed), preferred, guessed)
+        for optimum in self.problem.prior_optima:
+            preferred = np.where(np.isnan(optimum), preferred, optimum)
         rng = np.random.default_rng(0)
         for fill in chain([preferred], (rng.random(len(preferred)) for _ in range(1000))):
             point, config = self.space.complete(start, fill)
@@ -58,15 +85,15 @@ class Search:
         raise SpaceError(f"the start point {dict(start)} breaks the constraint {broken[0].text!r}")
 
     def warm_start(self, trials: Iterable[tuple[Mapping[str, Any], float]]) -> None:
-        """Learns from the (config, loss) pairs of an earlier study."""
-        if found := read_earlier_study(self.space, trials):
-            self.problem.hints.append(EarlierStudy(self.problem.features, *found))
+        """Add a prior from the (config, loss) pairs of an earlier study."""
+        if found := encode_earlier_study(self.space, trials):
+            self.problem.priors.append(WarmStartPrior(self.problem.features, *found))
 
     def suggest(self, trial_id: str) -> Config | None:
-        """The next config, or None if every one has been handed out."""
+        """Start a trial and return its config, or None if every config has been suggested."""
         self._check_new(trial_id)
-        while self._untried:
-            index = self._untried.pop(0)
+        while self._untried_starts:
+            index = self._untried_starts.pop(0)
             point, config = self._starts[index]
             if point not in self.history:
                 self._start_of[trial_id] = index
@@ -74,7 +101,7 @@ class Search:
                 return self.space.decode(point, self.space.flatten(config))
         if self.history.distinct >= self.space.size:
             return None
-        # A stream for each trial: there is no generator to save, and a rebuilt search goes on alike.
+        # A stream for each trial: there is no generator to save, and a rebuilt search continues identically.
         rng = np.random.default_rng([self._seed, len(self.history)])
         for point, reason in chain(self.strategy.propose(self.history, rng), self._fallback(rng)):
             if point not in self.history and self.problem.region.allows(point):
@@ -83,7 +110,10 @@ class Search:
         return None
 
     def _guesses_at(self, point: Array) -> Config:
-        """As they were typed, since the way through a log and back changes their last digits."""
+        """Return the guessed values at this point exactly as they were typed.
+
+        Encoding a value on a log scale and decoding it again would change its last digits.
+        """
         space = self.space
         return {
             name: space.parameters[name].exact(value)
@@ -92,11 +122,12 @@ class Search:
         }
 
     def _fallback(self, rng: np.random.Generator) -> Iterator[Proposal]:
+        """Yield random points, then the rest of the grid, for when no proposal is new and allowed."""
         if self.strategy.exhaustive:
             return
         for point in self.problem.region.draw(rng, 32):
             yield point, {"source": "random"}
-        for point in islice(self._leftovers.untried(self.history), _MOST_LEFTOVERS):
+        for point in islice(self._remaining_grid.untried(self.history), _MAX_GRID_SCAN):
             yield point, {"source": "leftover"}
 
     def _begin(self, trial_id: str, point: Array, reason: Reason) -> None:
@@ -108,59 +139,65 @@ class Search:
             raise ValueError(f"trial {trial_id} is already running")
 
     def add(self, trial_id: str, config: Mapping[str, Any], curve: Iterable[tuple[float, float]]) -> None:
-        """Adds a running trial that was chosen elsewhere, with its (epoch, loss) reports so far."""
+        """Add a running trial that was chosen elsewhere, with its (epoch, loss) reports so far."""
         self._check_new(trial_id)
         point, inside = self.space.encode(config)
-        row = self.history.add(trial_id, point, claim=inside)
+        row = self.history.add(trial_id, point, reserve=inside)
         self.reasons[trial_id] = {"source": "added"}
         self.history.report(row, curve)
-        if inside and (matches := [index for index in self._untried if self._is_start(index, point)]):
-            self._start_of[trial_id] = max(matches, key=lambda index: sum(self._named[index]))
-            self._untried.remove(self._start_of[trial_id])
+        if inside and (matches := [index for index in self._untried_starts if self._is_start(index, point)]):
+            self._start_of[trial_id] = max(matches, key=lambda index: sum(self._start_masks[index]))
+            self._untried_starts.remove(self._start_of[trial_id])
 
     def _is_start(self, index: int, point: Array) -> bool:
         start = self._starts[index][0]
         agrees = (np.abs(start - point) < 1e-11) | (np.isnan(start) & np.isnan(point))
-        return bool(agrees[self._named[index]].all())
+        return bool(agrees[self._start_masks[index]].all())
 
-    def report_side_results(self, trial_id: str, result: Mapping[str, Any]) -> None:
-        """Takes all but the first objective from a running trial's report."""
-        if not self.goal.is_plain:
+    def report_other_results(self, trial_id: str, result: Mapping[str, Any]) -> None:
+        """Record the other objectives, the constraints and the cost from a running trial's report."""
+        if not self.objective_spec.is_single_metric:
             row, config = self.history.running[trial_id], {}
-            if any(name in self.space.columns or name in self.space.constants for name in self.goal.names):
+            if any(
+                name in self.space.columns or name in self.space.constants
+                for name in self.objective_spec.constraint_names
+            ):
                 config = self.space.flatten(self.space.decode(self.history.take([row]).points[0]))
-            self.history.report_side_results(row, self.goal.side_results(result, config))
+            self.history.report_other_results(row, self.objective_spec.other_results(result, config))
 
     def end(self, trial_id: str, state: State) -> None:
+        """End a trial, if it is running."""
         if trial_id in self.history.running:
             self.history.end(trial_id, state)
             self.reasons.pop(trial_id)
             self._start_of.pop(trial_id, None)
 
     def forget(self, trial_id: str) -> None:
+        """Remove a running trial, so that its config may be suggested again."""
         if trial_id in self.history.running:
             self.history.forget(trial_id)
             self.reasons.pop(trial_id)
             if trial_id in self._start_of:
-                self._untried.insert(0, self._start_of.pop(trial_id))
+                self._untried_starts.insert(0, self._start_of.pop(trial_id))
 
-    def _outline(self) -> list[list]:
-        """What must be the same for saved points to mean the same."""
+    def _space_signature(self) -> list[list]:
+        """Describe what must stay the same in the space for saved points to keep their meaning."""
         return [
             [name, len(kind.values) if isinstance(kind, Choice) else repr(kind)]
             for name, kind in self.space.parameters.items()
         ]
 
     def to_json(self) -> dict[str, Any]:
+        """Return the whole state in format 1, whose keys must not change."""
         return {
             "format": _FORMAT,
-            "space": self._outline(),
-            "constraints": [constraint.text for constraint in self.goal.constraints],
+            "space": self._space_signature(),
+            "constraints": [constraint.text for constraint in self.objective_spec.constraints],
             "seed": self._seed,
             "earlier": [
-                [listed(hint.points), listed(hint.losses)]
-                for hint in self.problem.hints
-                if isinstance(hint, EarlierStudy)
+                [array_to_json(prior.points), array_to_json(prior.losses)]
+                for prior in self.problem.priors
+                if isinstance(prior, WarmStartPrior)
             ],
             "history": self.history.to_json(),
             "reasons": dict(self.reasons),
@@ -168,21 +205,24 @@ class Search:
         }
 
     def load_json(self, saved: dict[str, Any]) -> None:
-        if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
-            raise ValueError("this is not the saved state of a Schuss searcher, or is from a later version")
-        if saved["space"] != self._outline():
+        """Replace the state with what `to_json` returned for the same space and constraints."""
+        check_state_format(saved)
+        if saved["space"] != self._space_signature():
             raise ValueError(
                 "the state was saved for another search space; use add_trial to carry trials over"
             )
-        if saved["constraints"] != [constraint.text for constraint in self.goal.constraints]:
+        if saved["constraints"] != [constraint.text for constraint in self.objective_spec.constraints]:
             raise ValueError(f"the state was saved with other constraints on results: {saved['constraints']}")
         self._seed, self.reasons = saved["seed"], dict(saved["reasons"])
         self.history, self.problem = self._new_history(), Problem(self.problem.region)
         self.history.load_json(saved["history"])
         for points, losses in saved["earlier"]:
-            study = EarlierStudy(self.problem.features, np.array(points, float), np.array(losses, float))
-            self.problem.hints.append(study)
-        self.strategy, self._leftovers = self._make_strategy(self.problem), GridWalk(self.space, points=2)
-        if memory := saved["strategy"].get(type(self.strategy).__name__):
-            self.strategy.load_json(memory)
-        self._untried, self._start_of = list(range(len(self._starts))), {}
+            study = WarmStartPrior(self.problem.features, np.array(points, float), np.array(losses, float))
+            self.problem.priors.append(study)
+        self.strategy, self._remaining_grid = (
+            self._make_strategy(self.problem),
+            GridCursor(self.space, points=2),
+        )
+        if strategy_state := saved["strategy"].get(type(self.strategy).__name__):
+            self.strategy.load_json(strategy_state)
+        self._untried_starts, self._start_of = list(range(len(self._starts))), {}

@@ -1,47 +1,192 @@
-"""TPE: the point where the density of the good trials most exceeds that of the bad ones."""
+"""TPE, the tree-structured Parzen estimator: propose points that look like the good trials.
+
+The trials are ranked, and the best share γ of them count as good. Two kernel density estimates follow:
+
+    l(x) = Σᵢ wᵢ N(x; cᵢ, h²)    over the good trials
+    g(x) = Σᵢ vᵢ N(x; xᵢ, h′²)   over all others, including failed and running trials
+
+Candidates are drawn near the good trials and sorted by
+
+    score(x) = log l(x) − log g(x) − α p(x) − κ log cost(x) + β log EHVI(x)
+
+Symbols:
+    xᵢ        the coordinates of trial i; see `Features`
+    cᵢ        xᵢ, moved by `_SHRINKAGE` towards the weighted mean of the best trials
+    wᵢ, vᵢ    weights that sum to 1: wᵢ falls with a power of the rank, and vᵢ rises linearly with it
+    h, h′     the bandwidths, which shrink with the square root of the number of trials
+    p         the weighted score of the priors (`priors.py`)
+    EHVI      the expected hypervolume improvement, used only with several objectives
+    α, κ, β   `_PRIOR_WEIGHT`, `_COST_WEIGHT` and `_HYPERVOLUME_WEIGHT`
+"""
 
 import math
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
-from schuss.searchers import parzen
-from schuss.searchers.cost import log_cost_model
-from schuss.searchers.evidence import Evidence
-from schuss.searchers.front_gain import log_front_gain
-from schuss.searchers.hints import Advice
-from schuss.searchers.history import History
-from schuss.searchers.opening import is_opening, opening
-from schuss.searchers.strategy import Problem, Proposal, Strategy
+from schuss.searchers import pareto
+from schuss.searchers.acquisition import log_cost_model, log_expected_hypervolume_gain
+from schuss.searchers.features import Features
+from schuss.searchers.history import TrialHistory
+from schuss.searchers.observations import Observations
+from schuss.searchers.parameters import Array
+from schuss.searchers.priors import WeightedPriors
+from schuss.searchers.strategy import Problem, Proposal, Strategy, initial_design, needs_initial_design
+
+DEFAULT_GAMMA = 0.15
+_MAX_GOOD = 24
+_BANDWIDTH = 0.19  # h at 20 trials
+_CANDIDATE_BANDWIDTH = 0.75  # as a share of h
+_BAD_BANDWIDTH = 0.88  # h′ / h: g is sharper than l, so that the ratio dips at each bad or pending trial
+_SHRINKAGE = 0.32  # of the good trials towards their mean, which averages out their noise
+_RANK_EXPONENT = 1.7  # the weight of a good trial falls with this power of its rank
+_CROSSOVER_RATE = 0.4  # the chance that a candidate takes a parameter from a second good trial
+
+
+_NEIGHBOURS = 24
+_DISTANCE_OFFSET = 0.02  # the squared distance within which all neighbours weigh about the same
+_RIDGE = 1e-3
+_MIN_STD = 0.02
+
 
 _CANDIDATES = 32
-# What a unit of the hints' score, and of the logs of the cost and the front's gain, is worth in log(l / g).
-_ADVICE, _COST, _FRONT = 4.0, 0.5, 3.0
-_HEAD_START = 20  # a guess or an earlier study that holds narrows the bumps as this many trials would
-_HALF_LIFE = 25  # trials after which such hints count for half, since they cannot know the fine details
+# α, κ and β of the score.
+_PRIOR_WEIGHT, _COST_WEIGHT, _HYPERVOLUME_WEIGHT = 4.0, 0.5, 3.0
+_PRIOR_TRIALS = 20  # a trusted guess or earlier study narrows the kernels as this many trials would
+_PRIOR_HALF_LIFE = 25  # trials after which such priors count for half, since they lack the fine details
+
+
+class ParzenEstimator:
+    """Estimates a density as a weighted sum of normal kernels, one on each point."""
+
+    def __init__(self, features: Features, points: Array, weights: Array, bandwidth: float) -> None:
+        self._features, self._points, self._bandwidth = features, points, bandwidth
+        self._weights = weights / weights.sum()
+        # Two values of a choice are 1 apart, and would hardly see each other at the same bandwidth.
+        self._scales = np.where(features.continuous, 1 / bandwidth, 1 / (1.5 * bandwidth))
+
+    def log_density(self, x: Array) -> Array:
+        """Return the log of the density at each row of coordinates."""
+        z, centres = x * self._scales, self._features(self._points) * self._scales
+        exponents = z @ centres.T + (np.log(self._weights) - (centres * centres).sum(axis=1) / 2)
+        top = exponents.max(axis=1)
+        sums = np.log(np.exp(exponents - top[:, None]).sum(axis=1)) + top
+        return sums - (z * z).sum(axis=1) / 2 + np.log(self._scales / math.sqrt(2 * math.pi)).sum()
+
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        """Draw rows of units, each a crossover of two of the points with normal noise added."""
+        first, second = self._points[self._weights.cumsum()[:-1].searchsorted(rng.random((2, count)))]
+        parents = np.where(rng.random(first.shape) < _CROSSOVER_RATE, second, first)
+        return self._features.mutate(parents, _CANDIDATE_BANDWIDTH * self._bandwidth, rng)
+
+    def marginal(self, column: int, units: Array) -> Array:
+        """Return the density of one parameter at evenly spread units, scaled to a mean of 1."""
+        on = ~np.isnan(self._points[:, column])
+        gaps = np.abs(units[:, None] - self._points[on, column])
+        gaps = gaps if self._features.ordered[column] else gaps > 1e-9
+        scale = self._scales[self._features.groups == column][0]
+        density = np.exp(-((gaps * scale) ** 2) / 2) @ self._weights[on] + 1e-12
+        return density / density.mean()
+
+
+def fit_densities(
+    features: Features,
+    ranked: Array,
+    value_count: int,
+    trials: float,
+    gamma: float,
+    bandwidth_factor: float = 1.0,
+) -> tuple[ParzenEstimator, ParzenEstimator]:
+    """Split the trials into good and bad ones, and return the densities l and g.
+
+    Args:
+        features: The map from points to coordinates.
+        ranked: The trials' points, from best to worst.
+        value_count: How many of the first points have a value.
+        trials: The size of the whole study, of which the points may be a sample.
+        gamma: The share γ of the trials with a value that count as good.
+        bandwidth_factor: A factor on both bandwidths.
+    """
+    count = max(min(math.ceil(gamma * value_count), _MAX_GOOD, len(ranked) - 1), 1)
+    bandwidth = bandwidth_factor * _BANDWIDTH * math.sqrt(20 / min(max(trials, 5), 1000))
+    top_points = ranked[: max(count, min(int(0.3 * value_count), _MAX_GOOD))]
+    weights = np.log((len(top_points) + 0.5) / np.arange(1, len(top_points) + 1))
+    on = ~np.isnan(top_points)
+    mean = weights @ np.where(on, top_points, 0) / (weights @ on + 1e-300)
+    centres = ranked[:count] + _SHRINKAGE * features.ordered * (mean - ranked[:count])
+    rest = ranked[min(count, len(ranked) - 1) :]
+    return (
+        ParzenEstimator(features, centres, np.arange(1.0, count + 1) ** -_RANK_EXPONENT, bandwidth),
+        ParzenEstimator(features, rest, np.linspace(0.25, 1, len(rest)), _BAD_BANDWIDTH * bandwidth),
+    )
+
+
+def _log_hypervolume_gain(features: Features, observations: Observations, x: Array) -> Array | float:
+    """Estimate log EHVI at each row of coordinates, from the trials nearest to it.
+
+    A ranking has one direction, so l/g alone cannot tell a gap in the Pareto front from a crowded part of
+    it. The mean is a local linear fit, and the standard deviation is the distance to the nearest trial.
+    """
+    if observations.losses.shape[1] == 1 or not observations.feasible.any():
+        return 0.0
+    known, losses = (
+        features(observations.trials.points[observations.has_value]),
+        observations.warped[observations.has_value],
+    )
+    squared = cdist(x, known, "sqeuclidean")
+    rows = np.argsort(squared, axis=1)[:, :_NEIGHBOURS]
+    squared = np.take_along_axis(squared, rows, axis=1)
+    means = _local_linear_fit(x, known[rows], losses[rows], (squared + _DISTANCE_OFFSET) ** -3)
+    stds = np.broadcast_to(np.sqrt(squared[:, :1]) + _MIN_STD, means.shape)
+    return log_expected_hypervolume_gain(
+        means, stds, *pareto.improvement_boxes(observations.warped[observations.feasible])
+    )
+
+
+def _local_linear_fit(x: Array, neighbours: Array, losses: Array, weights: Array) -> Array:
+    """Predict the losses at each row of `x` by a weighted ridge regression on its neighbours.
+
+    It solves the dual form, whose size is the number of neighbours.
+    """
+    weights = (weights / weights.sum(axis=1, keepdims=True))[..., None]
+    middle, level = ((weights * each).sum(axis=1, keepdims=True) for each in (neighbours, losses))
+    offsets = neighbours - middle
+    gram = offsets @ offsets.mT + _RIDGE / weights * np.eye(offsets.shape[1])
+    return (level + (x[:, None] - middle) @ offsets.mT @ np.linalg.solve(gram, losses - level))[:, 0]
 
 
 class TPEStrategy(Strategy):
-    def __init__(self, problem: Problem, gamma: float = parzen.DEFAULT_GAMMA) -> None:
+    """Proposes points by TPE, once the initial design is done."""
+
+    def __init__(self, problem: Problem, gamma: float = DEFAULT_GAMMA) -> None:
         super().__init__(problem)
         self._gamma = gamma
 
-    def propose(self, history: History, rng: np.random.Generator) -> Iterator[Proposal]:
-        problem, evidence = self.problem, Evidence.of(history.sample(rng, size=128, running=256))
-        if is_opening(problem, history, evidence):
-            return opening(problem, history, evidence, rng)
-        ranked, valued = evidence.trials.points[evidence.ranking(rng)], int(evidence.valued.sum())
-        advice = Advice(problem.hints, evidence)
-        experience = len(history) + _HEAD_START * advice.faith
+    def propose(self, history: TrialHistory, rng: np.random.Generator) -> Iterator[Proposal]:
+        problem, observations = (
+            self.problem,
+            Observations.from_trials(history.sample(rng, size=128, running=256)),
+        )
+        if needs_initial_design(problem, history, observations):
+            return initial_design(problem, history, observations, rng)
+        ranked, value_count = (
+            observations.trials.points[observations.ranking(rng)],
+            int(observations.has_value.sum()),
+        )
+        priors = WeightedPriors(problem.priors, observations)
+        effective_trials = len(history) + _PRIOR_TRIALS * priors.prior_weight
         # Some suggestions refine the best trial, and others look around.
-        zoom = math.exp(rng.uniform(-1, 0.6))
-        good, bad = parzen.split(problem.features, ranked, valued, experience, self._gamma, zoom)
+        bandwidth_factor = math.exp(rng.uniform(-1, 0.6))
+        good, bad = fit_densities(
+            problem.features, ranked, value_count, effective_trials, self._gamma, bandwidth_factor
+        )
         points = problem.space.snap(good.draw(rng, _CANDIDATES * (4 if problem.region.constraints else 1)))
         points = problem.region.first(points, _CANDIDATES)
         x = problem.features(points)
         ratios = good.log_density(x) - bad.log_density(x)
-        fading = 1 / (1 + (len(history) / _HALF_LIFE) ** 2) if problem.first_choices else 1.0
-        scores = ratios - fading * _ADVICE * advice.scores(points) @ advice.weights
-        scores -= _COST * log_cost_model(problem.features, evidence.trials)(points)
-        scores += _FRONT * log_front_gain(problem.features, evidence, x)
+        prior_decay = 1 / (1 + (len(history) / _PRIOR_HALF_LIFE) ** 2) if problem.prior_optima else 1.0
+        scores = ratios - prior_decay * _PRIOR_WEIGHT * priors.scores(points) @ priors.weights
+        scores -= _COST_WEIGHT * log_cost_model(problem.features, observations.trials)(points)
+        scores += _HYPERVOLUME_WEIGHT * _log_hypervolume_gain(problem.features, observations, x)
         return ((points[i], {"source": "model", "log_ratio": ratios.item(i)}) for i in np.argsort(-scores))

@@ -10,7 +10,7 @@ import optuna
 from optuna import distributions, samplers
 
 from schuss.searchers import GPSearcher, RandomSearcher, TPESearcher
-from schuss.searchers.parameters import Choice, Int, Momentum
+from schuss.searchers.parameters import Choice, Int, MomentumFloat
 
 OURS = {"GP-EI": GPSearcher, "TPE": TPESearcher, "random": RandomSearcher}
 RIVALS = {
@@ -25,7 +25,7 @@ warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning
 def _distribution(kind: Any) -> distributions.BaseDistribution:
     if isinstance(kind, Choice):
         return distributions.CategoricalDistribution(kind.values)
-    if isinstance(kind, Momentum):
+    if isinstance(kind, MomentumFloat):
         return distributions.FloatDistribution(1 - kind.high, 1 - kind.low, log=True)
     ranged = distributions.IntDistribution if isinstance(kind, Int) else distributions.FloatDistribution
     return ranged(kind.low, kind.high, log=kind.log)
@@ -39,7 +39,7 @@ class Optuna:
             sampler=RIVALS[name](seed=seed), directions=["minimize"] * len(metrics)
         )
         self._distributions = {key: _distribution(kind) for key, kind in space.items()}
-        self._flipped = [key for key, kind in space.items() if isinstance(kind, Momentum)]
+        self._flipped = [key for key, kind in space.items() if isinstance(kind, MomentumFloat)]
         self._metrics, self._running = metrics, {}
         self._worst = np.full(len(metrics), np.nan)
 

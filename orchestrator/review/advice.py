@@ -14,7 +14,7 @@ from schuss.orchestrator.review.findings import Findings
 from schuss.orchestrator.review.noise import noise_of
 from schuss.orchestrator.wording import counted, flatten, listed, number, one_line
 from schuss.searchers.features import Features
-from schuss.searchers.parameters import Array, Float, Int, Momentum
+from schuss.searchers.parameters import Array, Float, Int, MomentumFloat
 
 _EDGE, _INSIDE = 0.1, 0.25  # shares of a range
 _SURE = 0.95
@@ -111,7 +111,7 @@ def _wider(kind: Float, side: str) -> float | None:
     bound, outward = getattr(kind, side), 1 if side == "high" else -1
     if bound == 0 or (side == "low" and isinstance(kind, Int) and bound == 1):
         return None
-    if isinstance(kind, Momentum):
+    if isinstance(kind, MomentumFloat):
         return round(max(1 - (1 - bound) * 3.0**-outward, 0), 6)
     wider = float(kind.smooth_values(0.5 + outward * (0.75 if kind.log else 1)))
     wider = float(f"{wider:.1g}" if kind.log and kind.high > 5 * kind.low else f"{wider:.3g}")

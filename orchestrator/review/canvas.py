@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from schuss.orchestrator.wording import number, one_line
-from schuss.searchers.parameters import Array, Float, Momentum, Parameter
+from schuss.searchers.parameters import Array, Float, MomentumFloat, Parameter
 
 _INCHES = 9.0
 _PIXELS = 700  # MLflow shows a picture at its own width, and a wider one breaks its page
@@ -218,7 +218,7 @@ def parameter_axis(axis: Any, name: str, kind: Parameter) -> None:
 
 
 def _round_values(kind: Float) -> list[float]:
-    if isinstance(kind, Momentum):
+    if isinstance(kind, MomentumFloat):
         is_wide = 1 - kind.low > 60 * (1 - kind.high)
         values = [0.5, 0.9, 0.99, 0.999, 0.9999] if is_wide else [0, 0.5, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999]
     elif kind.log and kind.high > 5 * kind.low:

@@ -11,10 +11,10 @@ from schuss.orchestrator.model.history import History, Trial
 from schuss.orchestrator.review.importance import Importance, importances
 from schuss.orchestrator.study.space import stored_space
 from schuss.searchers import history as searched
-from schuss.searchers.convergence import has_converged
 from schuss.searchers.features import Features
-from schuss.searchers.forecast import final_losses
-from schuss.searchers.parameters import Array, Float, Momentum
+from schuss.searchers.history import has_converged
+from schuss.searchers.observations import final_losses
+from schuss.searchers.parameters import Array, Float, MomentumFloat
 
 if TYPE_CHECKING:
     from schuss.orchestrator.review.overall import OverallModel
@@ -48,18 +48,20 @@ class Findings:
         self.history, self.space = history, stored_space(history.settings)
         self.best = history.best
         self.trials: list[Trial] = []
-        self._record = searched.History(len(self.space.parameters), len(history.objectives), constraints=1)
+        self._record = searched.TrialHistory(
+            len(self.space.parameters), len(history.objectives), constraints=1
+        )
         for trial in history.trials.values():
             if trial.confirms is None and (trial.is_scored or trial.state == "diverged"):
                 self._add(trial)
-        taken = self._record.take(self._record.lessons)
+        taken = self._record.take(self._record.finished_rows)
         self.points, (self.losses, self._guessed) = taken.points, final_losses(taken)
         self.states = np.array([trial.state for trial in self.trials], str)
         self.is_feasible = np.array([trial.is_feasible for trial in self.trials], bool)
 
     def _add(self, trial: Trial) -> None:
         history, record, name = self.history, self._record, str(trial.number)
-        row = record.add(name, self.space.encode(trial.config)[0], claim=False)
+        row = record.add(name, self.space.encode(trial.config)[0], reserve=False)
         losses = [history.sign * value for value in trial.curve_values]
         if history.settings["score"] == "best" and trial.is_scored:
             losses = np.fmin.accumulate(losses).tolist()
@@ -68,9 +70,9 @@ class Findings:
             trial.metrics.get(metric, math.nan) * (1 if mode == "min" else -1)
             for metric, mode in history.objectives[1:]
         ]
-        record.report_side_results(row, [*others, float(not trial.is_feasible)])
+        record.report_other_results(row, [*others, float(not trial.is_feasible)])
         record.end(name, searched.State[trial.state.upper()])
-        if len(record.lessons) > len(self.trials):  # not so if it lies outside the present space
+        if len(record.finished_rows) > len(self.trials):  # not so if it lies outside the present space
             self.trials.append(trial)
 
     @cached_property
@@ -203,7 +205,7 @@ class Findings:
         ranges = [name for name in self.varied if isinstance(kinds[name], Float)]
         for name in ranges:
             kind, (group, _, last) = kinds[name], name.rpartition(".")
-            if isinstance(kind, Momentum) or last == "momentum":
+            if isinstance(kind, MomentumFloat) or last == "momentum":
                 usual = [f"{group}.{rate}" for rate in _RATE_NAMES] + list(_RATE_NAMES)
                 named = getattr(kind, "lr", None)
                 pairs += [(rate, name) for rate in ([named] if named else usual) if rate in ranges][:1]

@@ -6,9 +6,8 @@ The searcher's scale magnifies differences near the best, on which every paramet
 import numpy as np
 
 from schuss.searchers.features import Features
-from schuss.searchers.gp import one_thread
+from schuss.searchers.gp import GPRegressor, one_thread
 from schuss.searchers.parameters import Array
-from schuss.searchers.regression import Regression
 from schuss.searchers.space import Space
 
 _DOUBT = 0.5  # the variance of a loss that is all forecast, as a share of the losses' variance
@@ -26,7 +25,7 @@ class OverallModel:
         self._centre, self._scale = capped.mean(), capped.std() or 1.0
         values = (capped - self._centre) / self._scale
         with one_thread():
-            self._model = Regression(Features(space), points, values, _DOUBT * guessed**2)
+            self._model = GPRegressor(Features(space), points, values, _DOUBT * guessed**2)
 
     def mean(self, points: Array) -> Array:
         with one_thread():

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from schuss.searchers.pareto import crowding_order, front, hypervolume, open_boxes
+from schuss.searchers.pareto import crowding_order, front, hypervolume, non_dominated_boxes
 
 CASES = list(itertools.product([1, 2, 3], range(4)))
 
@@ -27,7 +27,7 @@ def test_hypervolume_and_open_boxes_split_the_unit_cells(objectives, seed):
     cells = np.array(list(itertools.product(np.arange(-1, 6) + 0.5, repeat=objectives)))[:, None]
     dominated = (losses <= cells).all(axis=2).any(axis=1)
     assert hypervolume(losses, reference) == dominated.sum()
-    lower, upper = open_boxes(losses, reference)
+    lower, upper = non_dominated_boxes(losses, reference)
     np.testing.assert_array_equal(((lower < cells) & (cells < upper)).all(axis=2).sum(axis=1), ~dominated)
 
 

@@ -58,4 +58,4 @@ def test_with_its_own_space_and_two_objectives(tmp_path):
     searcher = TPESearcher(space(), ["loss", "size/mb"], ["min", "max"], seed=0, constraints=["lr < 0.5"])
     results = fit(tmp_path, None, search_alg=searcher)
     assert all(result.config["lr"] < 0.5 for result in results)
-    assert len(searcher.search.history.lessons) == 10
+    assert len(searcher.search.history.finished_rows) == 10

@@ -1,4 +1,4 @@
-"""What a search is after, and how that is read from a trial's reports."""
+"""What a search optimizes, and how those values are read from a trial's reports."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,14 +9,15 @@ from schuss.searchers.constraints import Constraint
 
 Names = str | Sequence[str] | None
 _MISSING = object()
+_UNNAMED_METRIC = "_metric"  # Tune's DEFAULT_METRIC: the key of a number that a trainable returns
 
 
-def _listed(names: Names) -> list:
+def _as_list(names: Names) -> list:
     return [] if names is None else list(names) if isinstance(names, list | tuple) else [names]
 
 
 def _look_up(result: Mapping[str, Any], name: str) -> Any:
-    """A reported value by its key, or by its path through nested mappings with dots or slashes."""
+    """Return a reported value by its key, or by its path through nested mappings with dots or slashes."""
     for key in (name, name.replace(".", "/")):
         if key in result:
             return result[key]
@@ -35,17 +36,22 @@ def _number(result: Mapping[str, Any], name: str) -> float | None:
 
 
 @dataclass
-class Goal:
-    """One to three metrics with their modes, the constraints on results, and the key of the cost."""
+class ObjectiveSpec:
+    """Holds one to three metrics with their modes, the constraints on results, and the cost's key.
+
+    Example:
+        >>> ObjectiveSpec(["accuracy"], ["max"]).loss({"accuracy": 0.9})
+        -0.9
+    """
 
     metrics: list[str] = field(default_factory=list)
     modes: list[str] = field(default_factory=list)
     constraints: list[Constraint] = field(default_factory=list)
     cost: str | None = None
 
-    def aim_at(self, metric: Names, mode: Names) -> None:
-        """Sets the metrics and modes that are still open, and refuses ones that contradict."""
-        metrics, modes = _listed(metric), _listed(mode)
+    def set_metrics(self, metric: Names, mode: Names) -> None:
+        """Set the metrics and modes that are not set yet. Raise ValueError if they contradict."""
+        metrics, modes = _as_list(metric), _as_list(mode)
         if any(mode not in ("min", "max") for mode in modes):
             raise ValueError(f'mode must be "min" or "max", not {mode!r}')
         if not all(isinstance(name, str) for name in metrics) or not len(set(metrics)) == len(metrics) <= 3:
@@ -59,31 +65,37 @@ class Goal:
             return  # a TuneConfig can name only one of several
         for what, ours, given in (("metric", self.metrics, metrics), ("mode", self.modes, modes)):
             if ours and given and ours != given:
-                raise ValueError(f"the searcher has {what} {', '.join(ours)}, not {', '.join(given)}")
+                raise ValueError(
+                    f"the searcher already has the {what} {', '.join(ours)}, not {', '.join(given)}"
+                )
         metrics, modes = self.metrics or metrics, self.modes or modes
         if max(len(metrics), len(modes)) > 1 and len(metrics) != len(modes):
-            raise ValueError(f"several metrics need one mode each, but {metrics} have {modes}")
+            raise ValueError(
+                f"several metrics need one mode each; got the metrics {metrics} and the modes {modes}"
+            )
         self.metrics, self.modes = metrics, modes
 
     @property
     def objectives(self) -> int:
+        """Return the number of objectives."""
         return max(len(self.metrics), 1)
 
     def sign(self, objective: int = 0) -> float:
-        """Turns a metric into a loss, and back."""
+        """Return the factor, 1 or −1, that turns a metric into a loss and back."""
         if not self.modes:
             raise RuntimeError('the searcher has no mode: pass "min" or "max" to it or to the TuneConfig')
         return -1.0 if self.modes[objective] == "max" else 1.0
 
     def loss(self, result: Mapping[str, Any], objective: int = 0) -> float | None:
-        """One metric of a result, with the sign that makes lower better, if the result has it."""
-        value = _number(
-            result, self.metrics[objective] if self.metrics else "_metric"
-        )  # Tune's unnamed metric
+        """Return one metric of a report as a loss, or None if the report lacks it."""
+        value = _number(result, self.metrics[objective] if self.metrics else _UNNAMED_METRIC)
         return None if value is None else self.sign(objective) * value
 
-    def side_results(self, result: Mapping[str, Any], flat_config: Mapping[str, Any]) -> list[float]:
-        """The other objectives' losses, each constraint's excess, and the cost. NaN where not reported."""
+    def other_results(self, result: Mapping[str, Any], flat_config: Mapping[str, Any]) -> list[float]:
+        """Return the other objectives' losses, each constraint's excess, and the cost.
+
+        A value that was not reported is NaN.
+        """
         values = [self.loss(result, objective) for objective in range(1, self.objectives)]
         for constraint in self.constraints:
             named = {n: flat_config[n] if n in flat_config else _look_up(result, n) for n in constraint.names}
@@ -95,11 +107,11 @@ class Goal:
         ]
 
     @property
-    def names(self) -> set[str]:
-        """All that the constraints name."""
+    def constraint_names(self) -> set[str]:
+        """Return all names that occur in the constraints."""
         return {name for constraint in self.constraints for name in constraint.names}
 
     @property
-    def is_plain(self) -> bool:
-        """Whether the first metric is all that counts."""
+    def is_single_metric(self) -> bool:
+        """Return whether there is only one metric, with no constraint on results and no cost."""
         return self.objectives == 1 and not self.constraints and not self.cost
