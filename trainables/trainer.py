@@ -12,7 +12,6 @@ from .catalogue import build_optimizer
 from .cuda_graph import Backpropagation, capture
 from .data import load_data
 from .factories import is_function_name
-from .mlp_gradients import MLPGradients
 from .models import build_network
 from .optimizers import NAG, Momentum
 from .parts import LoaderPart, TensorPart
@@ -52,10 +51,6 @@ class Trainer:
         if settings.precision == "bf16" or (settings.precision == "auto" and native_bf16):
             self._precision = torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
         self._loss = partial(data.task.loss, label_smoothing=settings.label_smoothing)
-        self._mlp_gradients: Backpropagation | None = None
-        is_plain = self._forward is network and settings.precision != "bf16"
-        if settings.model.name == "mlp" and self.device.type == "cpu" and is_plain:
-            self._mlp_gradients = MLPGradients(network, self._loss)
         self._graph: Backpropagation | None = None
         self._uses_graph = self._chooses_graph()
 
@@ -93,18 +88,14 @@ class Trainer:
         return self.workers.total(total).item() / (samples * self.workers.count) * self.data.task.loss_unit
 
     def _backpropagate(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        loss = (self._mlp_gradients or self._autograd)(inputs, targets)
-        if self.settings.max_grad_norm:
-            torch.nn.utils.clip_grad_norm_(self._parameters, self.settings.max_grad_norm)
-        return loss.detach()
-
-    def _autograd(self, inputs: Tensor, targets: Tensor) -> Tensor:
         for param in self._parameters:
             param.grad = None
         with self._precision:
             loss = self._loss(self._forward(inputs), targets)
         loss.backward()
-        return loss
+        if self.settings.max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(self._parameters, self.settings.max_grad_norm)
+        return loss.detach()
 
     def scored_weights(self) -> AbstractContextManager[None]:
         """Puts into the network the weights that are validated and saved."""
