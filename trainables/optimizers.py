@@ -19,7 +19,6 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -104,16 +103,14 @@ def _run_kernel(
 ) -> None:
     # The fused kernel walks raw memory, and on the CPU it miscalculates 16-bit floats. It checks neither.
     exact = kind.dtype in (torch.float32, torch.float64)
-    if kind.aligned and kind.dtype.is_floating_point and (params[0].is_cuda or (params[0].is_cpu and exact)):
-        # Called directly, as `sgd` would only sort the tensors by device and type once more.
-        kernel: Any = partial(torch._fused_sgd_, is_first_step=False)
-    else:
-        kernel = partial(sgd, has_sparse_grad=any(grad.is_sparse for grad in grads))
-        buffers = buffers or [None] * len(params)
-    kernel(
+    supported = kind.dtype.is_floating_point and (params[0].is_cuda or (params[0].is_cpu and exact))
+    fused = kind.aligned and supported
+    sgd(
         params,
         grads,
-        buffers,
+        buffers or [None] * len(params),
+        fused=fused or None,  # None lets torch choose between its other paths
+        has_sparse_grad=not fused and any(grad.is_sparse for grad in grads),
         weight_decay=weight_decay,
         momentum=step.momentum,
         lr=step.lr,
