@@ -37,7 +37,7 @@ def usual_trial(config: dict[str, Any]) -> float:
     settings = read_settings(config)
     data = load_data(settings, config, Path.cwd(), torch.device("cpu"))
     training, validation = (
-        TensorDataset(data.parts[name].inputs, data.parts[name].targets) for name in ("train", "validation")
+        TensorDataset(data.splits[name].inputs, data.splits[name].targets) for name in ("train", "validation")
     )
     loader = DataLoader(training, config["batch_size"], shuffle=True, drop_last=True, pin_memory=GPU)
     validation_loader = DataLoader(validation, config["batch_size"], pin_memory=GPU)

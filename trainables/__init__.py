@@ -1,4 +1,4 @@
-"""Training in PyTorch: the built-in trainable, its models and data, and the momentum and NAG optimizers."""
+"""The built-in PyTorch trainable, the models that it trains, and the `Momentum` and `NAG` optimizers."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

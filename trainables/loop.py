@@ -1,4 +1,4 @@
-"""The built-in trainable: epochs, reports, checkpoints and the weights to keep."""
+"""The built-in trainable, which runs the epochs, reports metrics, and saves checkpoints and weights."""
 
 import math
 import os
@@ -14,14 +14,14 @@ from .scoring import Scoring
 from .settings import plain_config, read_settings
 from .trained import save_atomically, save_weights
 from .trainer import Trainer
-from .workers import Workers
+from .workers import WorkerGroup
 
 CHECKPOINT_FILE = "checkpoint.pt"
 
 
 @dataclass
 class _Progress:
-    """The epochs that are done, and the one that gives the trial its value."""
+    """Holds the number of finished epochs, and the epoch that gives the trial its value."""
 
     epochs: int = 0
     scored: dict[str, Any] | None = None
@@ -30,26 +30,39 @@ class _Progress:
 def train(config: Mapping[str, Any]) -> Generator[dict[str, float], None, None]:
     """Train the model that `config` describes, and yield its metrics after each epoch.
 
-    A run that diverges yields NaN for every metric and ends. The `SCHUSS_*` environment variables,
-    all optional, give the seed, the scored metric, and the folders for weights and checkpoints.
+    A run that diverges yields NaN for every metric and ends. The `SCHUSS_*` environment variables are all
+    optional. They give the seed, the scored metric, and the folders for weights and checkpoints.
+
+    Args:
+        config: The settings. Only `data` is required. Common keys are `model`, `epochs`, `batch_size`,
+            `optimizer`, `lr`, `momentum`, `weight_decay` and `schedule`; `TrainSettings` lists all of them.
+
+    Yields:
+        `train_loss`, `val_loss`, and either `val_accuracy` or `val_mae`.
+
+    Example:
+        >>> for metrics in train({"data": "digits", "epochs": 2, "lr": 0.05}):
+        ...     print(metrics["val_accuracy"] > 0.8)
+        True
+        True
     """
     config = plain_config(config)
     settings = read_settings(config)
-    workers = Workers.current()
+    workers = WorkerGroup.current()
     seed = int(os.environ.get("SCHUSS_SEED") or 0) % 2**64 if settings.seed is None else settings.seed
     artifacts, checkpoints = (
-        _folder(name) if workers.leads else None for name in ("ARTIFACTS", "CHECKPOINT")
+        _folder(name) if workers.is_rank_zero else None for name in ("ARTIFACTS", "CHECKPOINT")
     )
-    identity = settings.model_dump(mode="json", exclude={"epochs", "checkpoint_seconds", "cuda_graph"})
+    fingerprint = settings.model_dump(mode="json", exclude={"epochs", "checkpoint_seconds", "cuda_graph"})
 
     progress = _Progress()
-    checkpoint = workers.from_leader(_read_checkpoint(checkpoints))
+    checkpoint = workers.broadcast(_read_checkpoint(checkpoints))
     trainer = Trainer(
-        settings, config, checkpoint["seed"] if checkpoint else workers.from_leader(seed), workers
+        settings, config, checkpoint["seed"] if checkpoint else workers.broadcast(seed), workers
     )
     if checkpoint:
-        if changed := [key for key, value in identity.items() if checkpoint["settings"].get(key) != value]:
-            raise ValueError(f"The checkpoint is of another config: {', '.join(changed)} changed.")
+        if changed := [key for key, value in fingerprint.items() if checkpoint["settings"].get(key) != value]:
+            raise ValueError(f"The checkpoint was saved with another config: {', '.join(changed)} changed.")
         trainer.load_state_dict(checkpoint["trainer"])
         progress = _Progress(**checkpoint["progress"])
     del checkpoint
@@ -62,7 +75,7 @@ def train(config: Mapping[str, Any]) -> Generator[dict[str, float], None, None]:
             with trainer.scored_weights():
                 metrics |= trainer.validate()
                 diverged = not all(map(math.isfinite, metrics.values()))
-                if artifacts and not diverged and _becomes_the_score(metrics, progress.scored):
+                if artifacts and not diverged and _is_new_score(metrics, progress.scored):
                     weights = _copy_to_cpu(trainer.network.state_dict())
                     progress.scored = {"epoch": progress.epochs, "metrics": dict(metrics), "network": weights}
             if diverged:
@@ -72,7 +85,7 @@ def train(config: Mapping[str, Any]) -> Generator[dict[str, float], None, None]:
                 return
             if checkpoints and time.monotonic() - last_checkpoint >= settings.checkpoint_seconds:
                 state = {"seed": trainer.seed, "trainer": trainer.state_dict(), "progress": vars(progress)}
-                save_atomically({"settings": identity, **state}, checkpoints / CHECKPOINT_FILE)
+                save_atomically({"settings": fingerprint, **state}, checkpoints / CHECKPOINT_FILE)
                 last_checkpoint = time.monotonic()
             yield metrics
     finally:
@@ -91,7 +104,7 @@ def _read_checkpoint(folder: Path | None) -> dict[str, Any] | None:
     return None
 
 
-def _becomes_the_score(metrics: dict[str, float], scored: dict[str, Any] | None) -> bool:
+def _is_new_score(metrics: dict[str, float], scored: dict[str, Any] | None) -> bool:
     name = os.environ.get("SCHUSS_METRIC", "val_loss")
     return (
         scored is None or name not in metrics or _scoring().replaces(metrics[name], scored["metrics"][name])

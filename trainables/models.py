@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .factories import choose_arguments, import_function, is_function_name
-from .scaling import channel_axis
-from .settings import ModelSettings, unknown
+from .normalization import channel_axis
+from .settings import ModelSettings, unknown_name_error
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
 
@@ -22,7 +22,19 @@ def mlp(
     dropout: float = 0.0,
     activation: str = "relu",
 ) -> nn.Module:
-    """`depth` hidden layers of `width` units. With none it is a linear model."""
+    """Build a multilayer perceptron.
+
+    Args:
+        input_shape: The shape of one sample.
+        outputs: The number of classes or targets.
+        width: The number of units in a hidden layer.
+        depth: The number of hidden layers. With 0 the model is linear.
+        dropout: The dropout probability after each hidden layer.
+        activation: "relu", "gelu", "silu" or "tanh".
+
+    Example:
+        >>> network = mlp((64,), 10, depth=3)
+    """
     _check(width, depth, dropout, activation, least_depth=0)
     layers: list[nn.Module] = [nn.Flatten()]
     features = math.prod(input_shape)
@@ -40,7 +52,19 @@ def cnn(
     dropout: float = 0.0,
     activation: str = "relu",
 ) -> nn.Module:
-    """`depth` stages of convolution and pooling. Each doubles the channels and halves the image."""
+    """Build a convolutional network, in which each stage doubles the channels and halves the image.
+
+    Args:
+        input_shape: The shape of one image: (H, W), (C, H, W) or (H, W, C).
+        outputs: The number of classes or targets.
+        width: The number of channels in the first stage.
+        depth: The number of stages of convolution and pooling.
+        dropout: The dropout probability before the last layer.
+        activation: "relu", "gelu", "silu" or "tanh".
+
+    Example:
+        >>> network = cnn((28, 28), 10, depth=3)
+    """
     _check(width, depth, dropout, activation)
     image = _ChannelsFirst(input_shape)
     channels, rows, columns = image.shape
@@ -63,7 +87,19 @@ def resnet(
     dropout: float = 0.0,
     activation: str = "relu",
 ) -> nn.Module:
-    """Three stages of `depth` residual blocks, 6·depth + 2 layers in all: depth 3 is ResNet-20."""
+    """Build a residual network of three stages, with 6·depth + 2 layers in all.
+
+    Args:
+        input_shape: The shape of one image: (H, W), (C, H, W) or (H, W, C).
+        outputs: The number of classes or targets.
+        width: The number of channels in the first stage.
+        depth: The number of residual blocks in a stage. 3 gives ResNet-20.
+        dropout: The dropout probability before the last layer.
+        activation: "relu", "gelu", "silu" or "tanh".
+
+    Example:
+        >>> network = resnet((3, 32, 32), 10, depth=3)
+    """
     _check(width, depth, dropout, activation)
     image = _ChannelsFirst(input_shape)
     layers = [image, _convolution(image.shape[0], width, 3, 1), _ACTIVATIONS[activation]()]
@@ -81,9 +117,21 @@ _BUILT_IN = {"mlp": mlp, "cnn": cnn, "resnet": resnet}
 def build_network(
     settings: ModelSettings, config: dict[str, Any], root: Path, input_shape: Sequence[int], outputs: int
 ) -> nn.Module:
+    """Build the built-in model or the user's model that the settings name.
+
+    Args:
+        settings: The config's `model` group.
+        config: The raw config, for a model function that asks for it.
+        root: The folder in which the user's file is looked for.
+        input_shape: The shape of one sample.
+        outputs: The number of classes or targets.
+
+    Example:
+        >>> network = build_network(ModelSettings(name="cnn", width=8), {}, Path.cwd(), (8, 8), 10)
+    """
     build = _find_builder(settings.name, root)
-    offered = {"config": config, "input_shape": tuple(input_shape), "outputs": outputs}
-    network = build(**choose_arguments(build, "model", settings.options, offered))
+    available = {"config": config, "input_shape": tuple(input_shape), "outputs": outputs}
+    network = build(**choose_arguments(build, "model", settings.options, available))
     if not isinstance(network, nn.Module):
         raise ValueError(f"{settings.name} must return a torch.nn.Module, not {type(network).__name__}.")
     return network
@@ -93,7 +141,7 @@ def _find_builder(name: str, root: Path) -> Callable[..., Any]:
     if is_function_name(name):
         return import_function(name, root)
     if name not in _BUILT_IN:
-        raise unknown("model", name, [*_BUILT_IN, "file.py:function"])
+        raise unknown_name_error("model", name, [*_BUILT_IN, "file.py:function"])
     return _BUILT_IN[name]
 
 
@@ -113,7 +161,7 @@ class _ChannelsFirst(nn.Module):
 
 
 class _ResidualBlock(nn.Module):
-    """Two convolutions and a shortcut. A block that widens also halves the image."""
+    """Adds a shortcut to two convolutions. A block that adds channels also halves the image."""
 
     def __init__(self, inputs: int, outputs: int, activation: nn.Module) -> None:
         super().__init__()
@@ -153,4 +201,4 @@ def _check(width: object, depth: object, dropout: object, activation: object, le
     if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
         raise ValueError(f"model.dropout is {dropout!r}: it should be at least 0 and below 1.")
     if activation not in list(_ACTIVATIONS):
-        raise unknown("model.activation", activation, _ACTIVATIONS)
+        raise unknown_name_error("model.activation", activation, _ACTIVATIONS)

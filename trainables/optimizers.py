@@ -27,11 +27,11 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from torch.optim.sgd import sgd
 
 Form = Literal["classical", "pytorch"]
-_Members = tuple[list[Tensor], list[Tensor], list[dict[str, Any]]]
+_TensorLists = tuple[list[Tensor], list[Tensor], list[dict[str, Any]]]
 
 
 class _Coefficients(NamedTuple):
-    """The kernel's L, m, 1 − c and `nesterov`, and the buffer's scale and lead after the step."""
+    """Holds the kernel's L, m, 1 − c and `nesterov`, and the buffer's scale and lead after the step."""
 
     lr: float
     momentum: float
@@ -46,34 +46,41 @@ def _pytorch_step(lr: float, momentum: float, dampening: float, nesterov: bool) 
 
 
 def _classical_step(rate: float, momentum: float, scale: float, nesterov: bool) -> _Coefficients:
-    """The step v ← γv + rate·g for a velocity held as scale·b."""
-    reach = momentum if nesterov else 0.0
+    """Return the coefficients of the step v ← γv + rate·g, for a velocity that is stored as scale·b."""
+    look_ahead_factor = momentum if nesterov else 0.0
     if rate == 0:
-        # Coasting: the gradient gets no weight, and p moves by v (by γv, if it looks ahead).
-        return _Coefficients((reach or 1.0) * scale, momentum, 1.0, False, scale, reach * scale)
+        # The gradient gets no weight, and p moves by v (by γv, if it looks ahead).
+        return _Coefficients(
+            (look_ahead_factor or 1.0) * scale, momentum, 1.0, False, scale, look_ahead_factor * scale
+        )
     # The look-ahead point moves by rate·g + γv. The kernel uses one m for b and for p, and the only
     # new scale that suits both is the geometric mean, which spares a pass to rescale the buffer.
     new = math.sqrt(rate * scale)
     return _Coefficients(
-        rate if nesterov else new, momentum * (scale / new), 1 - rate / new, nesterov, new, reach * new
+        rate if nesterov else new,
+        momentum * (scale / new),
+        1 - rate / new,
+        nesterov,
+        new,
+        look_ahead_factor * new,
     )
 
 
-class _Kind(NamedTuple):
-    """What parameters must have in common to share a call of the kernel."""
+class _KernelKey(NamedTuple):
+    """Holds what parameters must have in common to share one call of the kernel."""
 
-    scale: float | None  # differs once a parameter has sat out a step
+    scale: float | None  # differs once a parameter has missed a step
     lead: float | None
     device: torch.device
     dtype: torch.dtype
     aligned: bool  # the gradient lies in memory exactly as the parameter does
 
 
-def _sort_by_kind(
+def _group_by_key(
     params: list[Tensor], states: dict[Tensor, dict[str, Any]]
-) -> dict[tuple[Any, ...], _Members]:
-    """The parameters that have a gradient, with their gradients and states."""
-    kinds: dict[tuple[Any, ...], _Members] = {}
+) -> dict[tuple[Any, ...], _TensorLists]:
+    """Group the parameters that have a gradient, with their gradients and states, by `_KernelKey`."""
+    by_key: dict[tuple[Any, ...], _TensorLists] = {}
     last = None
     for param in params:
         if (grad := param.grad) is None:
@@ -84,17 +91,17 @@ def _sort_by_kind(
             and grad.is_contiguous(memory_format=torch.channels_last)
         )
         # A plain tuple, and no look-up while it repeats: this loop is most of a small network's step.
-        kind = state.get("scale"), state.get("lead"), param.device, param.dtype, aligned
-        if kind != last:
-            last, members = kind, kinds.setdefault(kind, ([], [], []))
-        members[0].append(param)
-        members[1].append(grad)
-        members[2].append(state)
-    return kinds
+        key = state.get("scale"), state.get("lead"), param.device, param.dtype, aligned
+        if key != last:
+            last, lists = key, by_key.setdefault(key, ([], [], []))
+        lists[0].append(param)
+        lists[1].append(grad)
+        lists[2].append(state)
+    return by_key
 
 
 def _run_kernel(
-    kind: _Kind,
+    key: _KernelKey,
     params: list[Tensor],
     grads: list[Tensor],
     buffers: list[Any],
@@ -102,9 +109,9 @@ def _run_kernel(
     weight_decay: float,
 ) -> None:
     # The fused kernel walks raw memory, and on the CPU it miscalculates 16-bit floats. It checks neither.
-    exact = kind.dtype in (torch.float32, torch.float64)
-    supported = kind.dtype.is_floating_point and (params[0].is_cuda or (params[0].is_cpu and exact))
-    fused = kind.aligned and supported
+    exact = key.dtype in (torch.float32, torch.float64)
+    supported = key.dtype.is_floating_point and (params[0].is_cuda or (params[0].is_cpu and exact))
+    fused = key.aligned and supported
     sgd(
         params,
         grads,
@@ -121,6 +128,8 @@ def _run_kernel(
 
 
 class _VelocityOptimizer(Optimizer):
+    """Implements both forms of `Momentum` and `NAG`."""
+
     _nesterov: ClassVar[bool]
 
     def __init__(
@@ -137,13 +146,14 @@ class _VelocityOptimizer(Optimizer):
         super().__init__(params, {"lr": lr, **options})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Check a parameter group's options and add it."""
         options = self.defaults | param_group
         for name, limit in (("lr", math.inf), ("weight_decay", math.inf), ("momentum", 1), ("dampening", 1)):
             if not 0 <= options[name] < limit:
                 raise ValueError(f"{name} must be at least 0 and below {limit}, not {options[name]}")
         if options["form"] not in ("classical", "pytorch"):
             raise ValueError(f"form must be 'classical' or 'pytorch', not {options['form']!r}")
-        # Torch's wrapper only hides it from the compiler, which it takes seconds to import for that.
+        # Torch's decorator only hides this method from the compiler, and spends seconds importing that.
         inspect.unwrap(Optimizer.add_param_group)(self, param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -156,28 +166,28 @@ class _VelocityOptimizer(Optimizer):
         return loss
 
     def update(self) -> None:
-        """A step without torch's hooks and profiler label, which cost a small network as much as the step."""
+        """Take a step without torch's hooks and profiler label, which are slow for a small network."""
         with torch.no_grad():
             for group in self.param_groups:
-                for kind, members in _sort_by_kind(group["params"], self.state).items():
-                    self._advance(group, _Kind(*kind), *members)
+                for key, lists in _group_by_key(group["params"], self.state).items():
+                    self._update_tensors(group, _KernelKey(*key), *lists)
 
-    def _advance(
+    def _update_tensors(
         self,
         group: dict[str, Any],
-        kind: _Kind,
+        key: _KernelKey,
         params: list[Tensor],
         grads: list[Tensor],
         states: list[dict[str, Any]],
     ) -> None:
         lr, momentum, classical = float(group["lr"]), group["momentum"], group["form"] == "classical"
-        is_first = kind.scale is None
-        scale = kind.scale or lr or 1.0
+        is_first = key.scale is None
+        scale = key.scale or lr or 1.0
         dampening = 0.0 if is_first or not momentum else group["dampening"]
         if is_first and momentum:
             for param, grad, state in zip(params, grads, states, strict=True):
                 state["momentum_buffer"] = torch.zeros_like(grad if grad.is_sparse else param)
-        if classical and self._nesterov and kind.lead and (shift := kind.lead - momentum * scale):
+        if classical and self._nesterov and key.lead and (shift := key.lead - momentum * scale):
             # A scheduler has changed the momentum: the true weights stay, so the look-ahead point moves.
             for param, state in zip(params, states, strict=True):
                 param.add_(state["momentum_buffer"], alpha=shift)
@@ -187,7 +197,7 @@ class _VelocityOptimizer(Optimizer):
         else:
             step = _pytorch_step(lr, momentum, dampening, self._nesterov and momentum > 0)
         buffers = [state["momentum_buffer"] for state in states] if momentum else []
-        _run_kernel(kind, params, grads, buffers, step, group["weight_decay"])
+        _run_kernel(key, params, grads, buffers, step, group["weight_decay"])
         for state in states:
             if momentum:
                 state["scale"], state["lead"] = step.scale, step.lead
@@ -195,38 +205,66 @@ class _VelocityOptimizer(Optimizer):
                 state.clear()
 
     def velocity(self, param: Tensor) -> Tensor:
-        """The v of the equations for one parameter."""
+        """Return the velocity v of one parameter."""
         state = self.state.get(param)
         return state["scale"] * state["momentum_buffer"] if state else torch.zeros_like(param)
 
 
 class Momentum(_VelocityOptimizer):
-    """Gradient descent with momentum.
+    """Implements gradient descent with momentum, for weights θ, velocity v and gradient g.
 
         form="classical" (Polyak)    v ← γv + η g(θ)    θ ← θ − v
         form="pytorch"               v ← γv + g(θ)      θ ← θ − ηv
 
-    Weight decay adds λθ to g. Dampening d scales g by 1 − d in the velocity, from the second step on.
+    Args:
+        params: The parameters to optimize, or dicts that define parameter groups.
+        lr: The learning rate η.
+        momentum: The momentum γ, at least 0 and below 1.
+        weight_decay: λ, which adds λθ to the gradient g.
+        dampening: d, which scales g by 1 − d in the velocity from the second step on.
+        form: "classical" or "pytorch". The two differ only when the learning rate changes.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = Momentum(model.parameters(), lr=0.1, momentum=0.9)
+        >>> model(torch.ones(4, 2)).square().mean().backward()
+        >>> optimizer.step()
     """
 
     _nesterov = False
 
 
 class NAG(_VelocityOptimizer):
-    """Nesterov's accelerated gradient, with the options of `Momentum`.
+    """Implements Nesterov's accelerated gradient, for weights θ, velocity v and gradient g.
 
         form="classical" (Sutskever)    v ← γv + η g(θ − γv)    θ ← θ − v
         form="pytorch"                  v ← γv + g(θ)           θ ← θ − η (g(θ) + γv)
 
     Between steps the parameters hold the look-ahead point, so an ordinary training loop takes the
-    gradient in the right place. Evaluate or save under `true_weights()` to get the true weights.
+    gradient in the right place. Evaluate or save the model inside `true_weights()`.
+
+    Args:
+        params: The parameters to optimize, or dicts that define parameter groups.
+        lr: The learning rate η.
+        momentum: The momentum γ, at least 0 and below 1.
+        weight_decay: λ, which adds λθ to the gradient g.
+        dampening: d, which scales g by 1 − d in the velocity from the second step on.
+        form: "classical" or "pytorch". The two differ only when the learning rate changes.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = NAG(model.parameters(), lr=0.1, momentum=0.9)
+        >>> model(torch.ones(4, 2)).square().mean().backward()
+        >>> optimizer.step()
+        >>> with optimizer.true_weights():
+        ...     predictions = model(torch.zeros(1, 2))
     """
 
     _nesterov = True
 
     @contextmanager
     def true_weights(self) -> Iterator[None]:
-        """Hold the true weights in the parameters, then put the look-ahead point back bit for bit."""
+        """Put the true weights into the parameters, and restore the look-ahead point exactly afterwards."""
         # `.data` and not no_grad(), which would reach into the caller's block.
         moved = [(param.data, param.data.clone(), state) for param, state in self.state.items() if state]
         try:

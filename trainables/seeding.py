@@ -1,6 +1,6 @@
-"""Random state as a function of the trial's seed and of where in the training we are.
+"""Seeds that depend only on the trial's seed and on the position in the training.
 
-Each epoch starts from seeds of its own, so a checkpoint needs to hold no generator's state.
+Each epoch starts from its own seeds, so a checkpoint does not need to store any generator's state.
 """
 
 import random
@@ -10,6 +10,7 @@ import torch
 
 
 def derive_seed(*path: int) -> int:
+    """Return an independent seed for a sequence of numbers, such as (trial seed, epoch, rank)."""
     return int(np.random.SeedSequence([len(path), *path]).generate_state(1)[0])
 
 

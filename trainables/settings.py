@@ -12,31 +12,36 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
-Task = Literal["classification", "regression"]
+TaskName = Literal["classification", "regression"]
 
 
-def unknown(what: str, name: object, known: Collection[str]) -> ValueError:
-    """The error for a name that is not among `known`, with the nearest one that is."""
+def unknown_name_error(what: str, name: object, known: Collection[str]) -> ValueError:
+    """Return the error for a name that is not in `known`. It suggests the nearest name that is."""
     return ValueError(f"Unknown {what} {name!r}. {did_you_mean(name, known, sentence=True)}")
 
 
-class Named(BaseModel):
-    """Something chosen by name. The other keys of its group are the arguments of its function."""
+class NamedComponent(BaseModel):
+    """Names a model or a data set. The other keys of its group are the arguments of its function."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
     name: str
 
     @property
     def options(self) -> dict[str, Any]:
+        """Return the keys that are passed on to the function."""
         return self.model_extra or {}
 
 
-class ModelSettings(Named):
+class ModelSettings(NamedComponent):
+    """Holds the config's `model` group."""
+
     name: str = "mlp"
 
 
-class DataSettings(Named):
-    task: Task | None = None
+class DataSettings(NamedComponent):
+    """Holds the config's `data` group."""
+
+    task: TaskName | None = None
     classes: Annotated[int, Field(ge=2)] | None = None
     validation: Annotated[float, Field(gt=0, lt=1)] = 0.2
     test: Fraction = 0.1
@@ -47,7 +52,9 @@ class DataSettings(Named):
 _name_or_group = BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)
 
 
-class Settings(BaseModel):
+class TrainSettings(BaseModel):
+    """Holds a checked config of the built-in trainable. docs/training.md explains the keys."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     data: Annotated[DataSettings, _name_or_group]
@@ -87,7 +94,7 @@ class Settings(BaseModel):
 
 
 def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The config in built-in types, the only ones that a file can hold and still load safely."""
+    """Convert a config to built-in types, so that a file which holds it loads with `weights_only`."""
 
     def from_numpy(value: Any) -> Any:
         if not hasattr(value, "tolist"):
@@ -97,34 +104,45 @@ def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return to_jsonable_python(dict(config), fallback=from_numpy)
 
 
-def read_settings(config: Mapping[str, Any]) -> Settings:
-    """Check a trial's config. An inactive parameter, which is None, takes its default."""
+def read_settings(config: Mapping[str, Any]) -> TrainSettings:
+    """Check a trial's config and fill in the defaults.
+
+    Args:
+        config: The config. A value of None, which an inactive parameter has, means the default.
+
+    Raises:
+        ValueError: If a key is unknown or a value is not allowed.
+
+    Example:
+        >>> read_settings({"data": "digits", "epochs": None}).epochs
+        10
+    """
     for key in config:
-        if key not in Settings.model_fields:
-            error = unknown("config key", key, Settings.model_fields)
+        if key not in TrainSettings.model_fields:
+            error = unknown_name_error("config key", key, TrainSettings.model_fields)
             raise ValueError(f"{error} Arguments of the model or the data go under `model` or `data`.")
-    active = _active(config)
+    active = _without_none(config)
     for group in ("model", "data"):
         if isinstance(active.get(group), Mapping):
-            active[group] = _active(active[group])
+            active[group] = _without_none(active[group])
     try:
-        return Settings.model_validate(active)
+        return TrainSettings.model_validate(active)
     except ValidationError as error:
-        raise _explain(error.errors()[0]) from None
+        raise _readable_error(error.errors()[0]) from None
 
 
-def _active(group: Mapping[str, Any]) -> dict[str, Any]:
+def _without_none(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if value is not None}
 
 
-def _explain(problem: Mapping[str, Any]) -> ValueError:
+def _readable_error(problem: Mapping[str, Any]) -> ValueError:
     path = problem["loc"]
     key = ".".join(path) if path[0] in ("model", "data") else path[0]
     if problem["type"] == "missing":
-        return ValueError(f"The config needs `{key}`: digits, an .npz file, an IDX folder or my.py:load.")
+        return ValueError(f"The config needs `{key}`. Use digits, an .npz file, an IDX folder or my.py:load.")
     if problem["type"] == "literal_error":
-        choices = Task if key == "data.task" else Settings.model_fields[key].annotation
-        return unknown(key, problem["input"], get_args(choices))
+        choices = TaskName if key == "data.task" else TrainSettings.model_fields[key].annotation
+        return unknown_name_error(key, problem["input"], get_args(choices))
     if key == "batch_size":
         return ValueError(f"batch_size is {problem['input']!r}: it should be a positive integer or 'all'.")
     return ValueError(f"{key} is {problem['input']!r}: {problem['msg'].replace('Input', 'it', 1)}.")

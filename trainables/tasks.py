@@ -1,4 +1,4 @@
-"""What is learnt: the loss to train on and the metrics to report."""
+"""The two tasks, classification and regression, each with its loss and its metrics."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,14 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .parts import Batch
-from .workers import ALONE, Workers
+from .splits import Batch
+from .workers import SINGLE_PROCESS, WorkerGroup
 
 
 @dataclass(frozen=True)
 class Classification:
+    """Trains on the cross-entropy of `outputs` classes, and also reports the accuracy."""
+
     outputs: int
-    loss_unit = 1.0
+    loss_scale = 1.0
 
     def loss(self, logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
         return functional.cross_entropy(logits, labels, label_smoothing=label_smoothing)
@@ -26,20 +28,21 @@ class Classification:
 
 @dataclass(frozen=True)
 class Regression:
-    """Trains on targets divided by `spread`, and reports in the targets' own units."""
+    """Trains on the squared error of targets divided by `std`, and reports in the targets' own units."""
 
     outputs: int
-    spread: float = 1.0
+    std: float = 1.0
 
     @property
-    def loss_unit(self) -> float:
-        return self.spread**2
+    def loss_scale(self) -> float:
+        """Return the factor that turns the training loss into the targets' own units."""
+        return self.std**2
 
     def loss(self, predictions: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
         return functional.mse_loss(predictions.reshape(targets.shape), targets)
 
     def metrics(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        errors = (predictions.reshape(targets.shape) - targets).double() * self.spread
+        errors = (predictions.reshape(targets.shape) - targets).double() * self.std
         return {"loss": errors.square().mean(), "mae": errors.abs().mean()}
 
 
@@ -47,7 +50,7 @@ Task = Classification | Regression
 
 
 def check_outputs(task: Task, outputs: object, samples: int) -> None:
-    """Refuse a network that does not fit the task, where torch's own error would be obscure."""
+    """Raise if a network's outputs do not fit the task, since torch's own error would be obscure."""
     if not isinstance(outputs, Tensor):
         raise ValueError(f"The model must return a tensor, not {type(outputs).__name__}.")
     if isinstance(task, Classification):
@@ -62,10 +65,14 @@ def check_outputs(task: Task, outputs: object, samples: int) -> None:
 
 
 @torch.no_grad()
-def measure(
-    network: nn.Module, task: Task, batches: Iterable[Batch], device: torch.device, workers: Workers = ALONE
+def compute_metrics(
+    network: nn.Module,
+    task: Task,
+    batches: Iterable[Batch],
+    device: torch.device,
+    workers: WorkerGroup = SINGLE_PROCESS,
 ) -> dict[str, float]:
-    """The task's metrics over the batches of all workers, in full precision."""
+    """Return the task's metrics over the batches of all workers, computed in full precision."""
     network.eval()
     names = ["loss", "accuracy" if isinstance(task, Classification) else "mae"]
     totals = torch.zeros(len(names) + 1, dtype=torch.float64, device=device)
@@ -73,5 +80,5 @@ def measure(
         metrics = task.metrics(network(inputs.to(device)), targets.to(device))
         totals[:-1] += torch.stack([metrics[name].double() for name in names]) * len(inputs)
         totals[-1] += len(inputs)
-    *sums, samples = workers.total(totals).tolist()
+    *sums, samples = workers.all_reduce_sum(totals).tolist()
     return {name: total / samples for name, total in zip(names, sums, strict=True)}

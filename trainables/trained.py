@@ -1,4 +1,4 @@
-"""A trial's weights file, and the model that comes back from it."""
+"""Save a trial's weights, and load, evaluate or export the trained model."""
 
 import os
 from os import PathLike
@@ -10,15 +10,16 @@ from torch import nn
 
 from .data import Data, load_data
 from .models import build_network
-from .scaling import Predictor, Scaling
-from .settings import read_settings, unknown
-from .tasks import measure
+from .normalization import Normalizer, Predictor
+from .settings import read_settings, unknown_name_error
+from .tasks import compute_metrics
 
 WEIGHTS_FILE = "weights.pt"
 Folder = str | PathLike[str]
 
 
 def save_atomically(content: dict[str, Any], path: Path) -> None:
+    """Write a file with `torch.save`, so that a reader never sees half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     torch.save(content, partial)
@@ -26,29 +27,44 @@ def save_atomically(content: dict[str, Any], path: Path) -> None:
 
 
 def save_weights(artifacts: Path, config: dict[str, Any], data: Data, scored: dict[str, Any]) -> None:
-    scalings = [scaling and list(scaling) for scaling in (data.input_scaling, data.target_scaling)]
-    recipe = {
+    """Write the scored epoch's weights, with all that is needed to rebuild the model."""
+    normalizers = [
+        normalizer and list(normalizer) for normalizer in (data.input_normalizer, data.target_normalizer)
+    ]
+    metadata = {
         "config": config,
         "root": os.environ.get("SCHUSS_FOLDER") or str(Path.cwd()),  # a trial's own folder is temporary
         "example": data.example,
         "outputs": data.task.outputs,
     }
-    save_atomically({**recipe, "scalings": scalings, **scored}, artifacts / WEIGHTS_FILE)
+    save_atomically({**metadata, "scalings": normalizers, **scored}, artifacts / WEIGHTS_FILE)
 
 
 def load_model(artifacts: Folder, root: Folder | None = None) -> nn.Module:
-    """The model of a trial's scored epoch, in eval mode on the CPU. It takes raw inputs.
+    """Return the model of a trial's scored epoch, in eval mode on the CPU. It takes raw inputs.
 
-    A model of your own is built again by its function, whose file is looked for in `root`:
-    by default the folder of the study file.
+    Args:
+        artifacts: The trial's folder of artifacts, which holds weights.pt.
+        root: The folder with your own model or data files, if it is no longer the study file's folder.
+
+    Example:
+        >>> logits = load_model("artifacts")(torch.zeros(1, 8, 8))
     """
     return _rebuild(_read(artifacts, root))
 
 
 def export_model(artifacts: Folder, root: Folder | None = None) -> dict[str, Any]:
-    """The keyword arguments for `mlflow.pytorch.save_model` or `log_model`.
+    """Return the keyword arguments for `mlflow.pytorch.save_model` or `log_model`.
 
-    MLflow then stores a traced graph, which loads with nothing but torch.
+    MLflow then stores a traced graph, which needs nothing but torch to load.
+
+    Args:
+        artifacts: The trial's folder of artifacts, which holds weights.pt.
+        root: The folder with your own model or data files, if it is no longer the study file's folder.
+
+    Example:
+        >>> import mlflow.pytorch  # doctest: +SKIP
+        >>> mlflow.pytorch.save_model(path="model", **export_model("artifacts"))  # doctest: +SKIP
     """
     saved = _read(artifacts, root)
     return {
@@ -60,14 +76,24 @@ def export_model(artifacts: Folder, root: Folder | None = None) -> dict[str, Any
 
 
 def evaluate(artifacts: Folder, part: str = "test", root: Folder | None = None) -> dict[str, float]:
-    """The metrics of a trial's model on the train, validation or test part of its data, on the CPU."""
+    """Return the metrics of a trial's model on one split of its data, computed on the CPU.
+
+    Args:
+        artifacts: The trial's folder of artifacts, which holds weights.pt.
+        part: The split: "train", "validation" or "test".
+        root: The folder with your own model or data files, if it is no longer the study file's folder.
+
+    Example:
+        >>> sorted(evaluate("artifacts", "test"))
+        ['accuracy', 'loss']
+    """
     saved, cpu = _read(artifacts, root), torch.device("cpu")
     settings = read_settings(saved["config"])
     data = load_data(settings, saved["config"], saved["root"], cpu, with_test=True)
-    if part not in data.parts:
-        raise unknown("part of the data", part, data.parts)
-    batches = data.parts[part].in_order(data.batch_size(settings.batch_size))
-    return measure(_rebuild(saved).network, data.task, batches, cpu)
+    if part not in data.splits:
+        raise unknown_name_error("part of the data", part, data.splits)
+    batches = data.splits[part].in_order(data.batch_size(settings.batch_size))
+    return compute_metrics(_rebuild(saved).network, data.task, batches, cpu)
 
 
 def _read(artifacts: Folder, root: Folder | None) -> dict[str, Any]:
@@ -79,4 +105,8 @@ def _rebuild(saved: dict[str, Any]) -> Predictor:
     config, shape = saved["config"], saved["example"].shape[1:]
     network = build_network(read_settings(config).model, config, saved["root"], shape, saved["outputs"])
     network.load_state_dict(saved["network"])
-    return Predictor(network, *(scaling and Scaling(*scaling) for scaling in saved["scalings"])).cpu().eval()
+    return (
+        Predictor(network, *(normalizer and Normalizer(*normalizer) for normalizer in saved["scalings"]))
+        .cpu()
+        .eval()
+    )

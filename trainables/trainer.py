@@ -1,32 +1,70 @@
-"""One network with its optimizer and data, trained and validated an epoch at a time."""
+"""Train and validate one network an epoch at a time, with its optimizer, schedule and CUDA graph."""
 
+import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from .catalogue import build_optimizer
-from .cuda_graph import Backpropagation, capture
 from .data import load_data
 from .factories import is_function_name
 from .models import build_network
 from .optimizers import NAG, Momentum
-from .parts import LoaderPart, TensorPart
-from .schedules import rate_factor
 from .seeding import derive_seed, seed_everything
-from .settings import Settings
-from .tasks import check_outputs, measure
-from .workers import Workers
+from .settings import TrainSettings
+from .splits import LoaderSplit, TensorSplit
+from .tasks import check_outputs, compute_metrics
+from .workers import WorkerGroup
 
-# Validation keeps no activations, so batches of this many numbers fit where training does.
-_VALIDATION_BATCH_NUMBERS = 2**18
+# Validation keeps no activations, so batches of this many elements fit where training does.
+_VALIDATION_BATCH_ELEMENTS = 2**18
+
+
+_VELOCITY = {"momentum": "momentum", "dampening": "dampening"}
+
+# For each name: the class, with a default rate where it has none, and its arguments' config keys.
+_OPTIMIZERS: dict[str, tuple[Any, dict[str, str]]] = {
+    "sgd": (partial(Momentum, lr=0.01, momentum=0.0), {}),
+    "momentum": (partial(Momentum, lr=0.01), _VELOCITY),
+    "nag": (partial(NAG, lr=0.01), _VELOCITY),
+    "torch_momentum": (partial(Momentum, lr=0.01, form="pytorch"), _VELOCITY),
+    "torch_nag": (partial(NAG, lr=0.01, form="pytorch"), _VELOCITY),
+    "adagrad": (torch.optim.Adagrad, {"eps": "eps"}),
+    "adadelta": (torch.optim.Adadelta, {"rho": "rho", "eps": "eps"}),
+    "rmsprop": (torch.optim.RMSprop, {"alpha": "rho", "eps": "eps", "momentum": "momentum"}),
+    "adamw": (partial(torch.optim.AdamW, fused=True), {"betas": "betas", "eps": "eps"}),
+}
+
+
+Backpropagation = Callable[[Tensor, Tensor], Tensor]
 
 
 class Trainer:
-    def __init__(self, settings: Settings, config: dict[str, Any], seed: int, workers: Workers) -> None:
+    """Builds the data, the network and the optimizer of a config, and runs single epochs.
+
+    Args:
+        settings: The checked config.
+        config: The raw config, for a model or data function that asks for it.
+        seed: The seed of the first weights, the order of the data and dropout.
+        workers: The processes that train together.
+
+    Example:
+        >>> from schuss.trainables.settings import read_settings
+        >>> config = {"data": "digits"}
+        >>> trainer = Trainer(read_settings(config), config, 0, WorkerGroup.current())
+        >>> loss = trainer.train_epoch(0)
+        >>> sorted(trainer.validate())
+        ['val_accuracy', 'val_loss']
+    """
+
+    def __init__(
+        self, settings: TrainSettings, config: dict[str, Any], seed: int, workers: WorkerGroup
+    ) -> None:
         self.settings, self.seed, self.workers = settings, seed, workers
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.data = data = load_data(settings, config, Path.cwd(), self.device)
@@ -38,12 +76,12 @@ class Trainer:
         with torch.no_grad():  # This also gives lazy layers their shapes.
             check_outputs(data.task, network(data.example.to(self.device)), len(data.example))
         self.optimizer = build_optimizer(settings, network)
-        self._rate = self.optimizer.defaults["lr"]
+        self._base_lr = self.optimizer.defaults["lr"]
         self._parameters = self.optimizer.param_groups[0]["params"]
 
-        self._forward: Any = workers.synchronized(network)
+        self._forward: Any = workers.wrap_ddp(network)
         if settings.compile:
-            # Or the code for earlier trials' networks would fill the compiler's cache and turn it off.
+            # Otherwise the code for earlier trials' networks would fill the compiler's cache and turn it off.
             torch.compiler.reset()
             self._forward = torch.compile(self._forward)
         native_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -52,25 +90,25 @@ class Trainer:
             self._precision = torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
         self._loss = partial(data.task.loss, label_smoothing=settings.label_smoothing)
         self._graph: Backpropagation | None = None
-        self._uses_graph = self._chooses_graph()
+        self._uses_graph = self._should_use_graph()
 
-    def _chooses_graph(self) -> bool:
-        part, wanted = self.data.parts["train"], self.settings.cuda_graph
+    def _should_use_graph(self) -> bool:
+        split, wanted = self.data.splits["train"], self.settings.cuda_graph
         is_possible = (
-            self.device.type == "cuda" and self.workers.count == 1 and not isinstance(part, LoaderPart)
+            self.device.type == "cuda" and self.workers.world_size == 1 and not isinstance(split, LoaderSplit)
         )
         if wanted and not is_possible:
             raise ValueError("cuda_graph needs a GPU, one worker, and arrays or a Dataset as its data.")
         # A graph repeats what the first batch did, so the Python in a user's model would stop running.
-        is_safe = not is_function_name(self.settings.model.name) and isinstance(part, TensorPart)
+        is_safe = not is_function_name(self.settings.model.name) and isinstance(split, TensorSplit)
         return is_possible and is_safe and not self.settings.compile if wanted is None else wanted
 
     def train_epoch(self, epoch: int) -> float:
-        """Train the epoch, counted from 0, and return its mean loss: the only wait for the device."""
+        """Train one epoch, counted from 0, and return its mean loss. It waits for the GPU only at the end."""
         seed_everything(derive_seed(self.seed, epoch, self.workers.rank))
-        part = self.data.parts["train"]
-        steps = part.steps(self.batch_size, self.workers)
-        batches = part.shuffled(self.batch_size, self.workers, derive_seed(self.seed, epoch))
+        split = self.data.splits["train"]
+        steps = split.steps(self.batch_size, self.workers)
+        batches = split.shuffled(self.batch_size, self.workers, derive_seed(self.seed, epoch))
         group = self.optimizer.param_groups[0]
         update = self.optimizer.update if isinstance(self.optimizer, Momentum | NAG) else self.optimizer.step
         total, samples = torch.zeros((), device=self.device), 0
@@ -79,13 +117,17 @@ class Trainer:
             if inputs.device.type != self.device.type:
                 inputs, targets = (tensor.to(self.device, non_blocking=True) for tensor in (inputs, targets))
             if self._uses_graph and not self._graph:
-                self._graph = capture(self._backpropagate, self.network, inputs, targets)
+                self._graph = _capture_cuda_graph(self._backpropagate, self.network, inputs, targets)
             total.add_((self._graph or self._backpropagate)(inputs, targets), alpha=inputs.shape[0])
             samples += inputs.shape[0]
-            group["lr"] = self._rate * rate_factor(self.settings, step, steps)
+            group["lr"] = self._base_lr * lr_factor(self.settings, step, steps)
             update()
-        self.workers.share_buffers(self.network)
-        return self.workers.total(total).item() / (samples * self.workers.count) * self.data.task.loss_unit
+        self.workers.broadcast_buffers(self.network)
+        return (
+            self.workers.all_reduce_sum(total).item()
+            / (samples * self.workers.world_size)
+            * self.data.task.loss_scale
+        )
 
     def _backpropagate(self, inputs: Tensor, targets: Tensor) -> Tensor:
         for param in self._parameters:
@@ -98,23 +140,105 @@ class Trainer:
         return loss.detach()
 
     def scored_weights(self) -> AbstractContextManager[None]:
-        """Puts into the network the weights that are validated and saved."""
+        """Return a context in which the network holds the weights to validate and save."""
         if isinstance(self.optimizer, NAG) and self.settings.evaluate_at == "true_weights":
             return self.optimizer.true_weights()
         return nullcontext()
 
     def validate(self) -> dict[str, float]:
-        part, size = self.data.parts["validation"], self.batch_size
-        if isinstance(part, TensorPart) and part.inputs.is_floating_point():
-            size = max(size, _VALIDATION_BATCH_NUMBERS // self.data.example[0].numel())
-        metrics = measure(
-            self.network, self.data.task, part.in_order(size, self.workers), self.device, self.workers
+        """Return the metrics on the validation split."""
+        split, size = self.data.splits["validation"], self.batch_size
+        if isinstance(split, TensorSplit) and split.inputs.is_floating_point():
+            size = max(size, _VALIDATION_BATCH_ELEMENTS // self.data.example[0].numel())
+        metrics = compute_metrics(
+            self.network, self.data.task, split.in_order(size, self.workers), self.device, self.workers
         )
         return {f"val_{name}": value for name, value in metrics.items()}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of the network and the optimizer."""
         return {"network": self.network.state_dict(), "optimizer": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         self.network.load_state_dict(state["network"])
         self.optimizer.load_state_dict(state["optimizer"])
+
+
+def build_optimizer(settings: TrainSettings, network: nn.Module) -> Optimizer:
+    """Build the optimizer that the settings name. It ignores the keys of other optimizers."""
+    create, keys = _OPTIMIZERS[settings.optimizer]
+    keys = {"lr": "lr", "weight_decay": "weight_decay", **keys}
+    arguments = {name: value for name, key in keys.items() if (value := getattr(settings, key)) is not None}
+    return create([param for param in network.parameters() if param.requires_grad], **arguments)
+
+
+def lr_factor(settings: TrainSettings, step: int, steps_per_epoch: int) -> float:
+    """Return the factor on the learning rate at a step, counted from 0.
+
+    The decay starts where the warm-up ends. A schedule is a function of the step, so it has no state to save.
+    """
+    warmup_steps = round(settings.warmup_epochs * steps_per_epoch)
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    elapsed = (step - warmup_steps) / steps_per_epoch
+    span = settings.epochs - warmup_steps / steps_per_epoch
+    match settings.schedule:
+        case "constant":
+            return 1.0
+        case "step":
+            return settings.decay ** math.floor(elapsed / (settings.decay_epochs or span / 3) + 1e-9)
+        case "exponential":
+            return settings.decay ** (elapsed / (settings.decay_epochs or span))
+        case "cosine":
+            return (1 + math.cos(math.pi * elapsed / span)) / 2
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    """Return one stream for all trials, since cuBLAS keeps tens of megabytes for each stream it sees."""
+    return torch.cuda.Stream()
+
+
+def _capture_cuda_graph(
+    backpropagate: Backpropagation, network: nn.Module, inputs: Tensor, targets: Tensor
+) -> Backpropagation:
+    """Record `backpropagate` as a CUDA graph, and return a function that replays it on a new batch.
+
+    A replay saves launching each kernel. The optimizer stays outside the graph, since its rate changes.
+    """
+    inputs, targets, stream = inputs.clone(), targets.clone(), _side_stream()
+    buffers = [buffer.clone() for buffer in network.buffers()]
+    random_state = torch.cuda.get_rng_state()
+    # Libraries choose their algorithms and allocate in the first call, which a graph cannot record.
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        backpropagate(inputs, targets)
+    torch.cuda.current_stream().wait_stream(stream)
+    for buffer, before in zip(network.buffers(), buffers, strict=True):
+        buffer.copy_(before)
+    torch.cuda.set_rng_state(random_state)
+    graph = torch.cuda.CUDAGraph()
+    try:
+        # A DataLoader's thread may be pinning memory meanwhile, which the default mode takes for an error.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            loss = backpropagate(inputs, targets)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ValueError(
+            "A CUDA graph cannot record this model, most likely since it reads a value from the GPU, as "
+            "`.item()` and `if tensor:` do. Set `cuda_graph: false`."
+        ) from error
+
+    def replay(new_inputs: Tensor, new_targets: Tensor) -> Tensor:
+        if new_inputs.shape != inputs.shape:  # or `copy_` might broadcast it
+            raise ValueError(
+                f"cuda_graph needs batches of one shape, not {(*inputs.shape,)} and {(*new_inputs.shape,)}."
+            )
+        inputs.copy_(new_inputs)
+        targets.copy_(new_targets)
+        graph.replay()
+        return loss
+
+    return replay

@@ -7,7 +7,7 @@ import torch
 from schuss.trainables import data, evaluate, train
 from schuss.trainables.settings import read_settings
 from schuss.trainables.trainer import Trainer
-from schuss.trainables.workers import ALONE
+from schuss.trainables.workers import SINGLE_PROCESS
 
 pytestmark = pytest.mark.cuda
 every_model = pytest.mark.parametrize("model", ["mlp", "cnn", "resnet"])
@@ -31,8 +31,8 @@ def test_a_cuda_graph_trains_alike(model):
 
 
 def test_an_epoch_waits_for_the_gpu_only_at_its_ends():
-    trainer = Trainer(read_settings(CONFIG), CONFIG, 0, ALONE)
-    assert trainer.data.parts["train"].device.type == "cuda"
+    trainer = Trainer(read_settings(CONFIG), CONFIG, 0, SINGLE_PROCESS)
+    assert trainer.data.splits["train"].device.type == "cuda"
     trainer.train_epoch(0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -48,7 +48,7 @@ def test_an_epoch_waits_for_the_gpu_only_at_its_ends():
 def test_data_that_does_not_fit_stays_on_the_host(monkeypatch):
     monkeypatch.setattr(data, "_SHARE_OF_FREE_GPU_MEMORY", 0)
     config = CONFIG | {"data": {"name": "digits", "split_seed": 99}}
-    assert Trainer(read_settings(config), config, 0, ALONE).data.parts["train"].device.type == "cpu"
+    assert Trainer(read_settings(config), config, 0, SINGLE_PROCESS).data.splits["train"].device.type == "cpu"
     assert list(train(config))[-1]["val_accuracy"] > 0.93
 
 

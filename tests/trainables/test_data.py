@@ -7,10 +7,10 @@ import torch
 
 from schuss.trainables import evaluate, load_model, train
 from schuss.trainables.data import load_data
-from schuss.trainables.parts import TensorPart
-from schuss.trainables.scaling import fit_scaling
+from schuss.trainables.normalization import fit_normalizer
 from schuss.trainables.settings import read_settings
-from schuss.trainables.workers import ALONE, Workers
+from schuss.trainables.splits import TensorSplit
+from schuss.trainables.workers import SINGLE_PROCESS, WorkerGroup
 
 POINTS = """
     X = torch.randn(200, 5, generator=torch.Generator().manual_seed(0))
@@ -41,7 +41,7 @@ def test_the_split_is_seeded_and_its_parts_are_disjoint():
 
     def members(with_test, seed=None, **options):
         data = prepare({"name": "n.npz", "normalize": False, **options}, with_test, seed=seed)
-        return {name: set(part.inputs.flatten().tolist()) for name, part in data.parts.items()}
+        return {name: set(part.inputs.flatten().tolist()) for name, part in data.splits.items()}
 
     parts = members(True)
     assert {name: len(part) for name, part in parts.items()} == {"train": 70, "validation": 20, "test": 10}
@@ -65,25 +65,25 @@ def test_the_model_learns_from_the_training_part_alone(artifacts):
 )
 def test_normalisation_is_by_feature_or_channel(shape, axes):
     values = torch.randn(50, *shape, generator=torch.Generator().manual_seed(0)).cumsum(0) + 1e3
-    scaled = fit_scaling(values.split(16)).apply(values).numpy()
+    scaled = fit_normalizer(values.split(16)).apply(values).numpy()
     np.testing.assert_allclose(scaled.mean(axes), 0, atol=1e-4)
     np.testing.assert_allclose(scaled.std(axes), 1, atol=1e-4)
 
 
 def test_a_constant_feature_stays_zero():
     values = torch.full((70, 1), 0.1, dtype=torch.float64)
-    assert fit_scaling(values.split(16)).spread == 1
+    assert fit_normalizer(values.split(16)).std == 1
 
 
 def test_an_epoch_has_whole_batches_in_a_new_order_that_workers_share():
-    part = TensorPart(torch.arange(22), torch.arange(22))
+    part = TensorSplit(torch.arange(22), torch.arange(22))
 
-    def epoch(size, workers=ALONE, seed=0):
+    def epoch(size, workers=SINGLE_PROCESS, seed=0):
         return [inputs.tolist() for inputs, _ in part.shuffled(size, workers, seed)]
 
     assert len(set(np.ravel(epoch(4)))) == 20
     assert epoch(4) != epoch(4, seed=1)
-    assert np.hstack([epoch(2, Workers(rank, 2)) for rank in range(2)]).tolist() == epoch(4)
+    assert np.hstack([epoch(2, WorkerGroup(rank, 2)) for rank in range(2)]).tolist() == epoch(4)
     assert sorted(*epoch(100)) == list(range(22))
 
 
@@ -110,7 +110,7 @@ def test_the_tuned_batch_size_replaces_that_of_a_plain_loader(own_code):
     own_code(f"{POINTS}\n    def load(): return DataLoader(list(A), 16, shuffle=True), B")
     data = prepare("my.py:load")
     assert (data.batch_size(None), data.batch_size(50)) == (16, 50)
-    assert [len(inputs) for inputs, _ in data.parts["train"].shuffled(50, ALONE, 0)] == [50] * 3
+    assert [len(inputs) for inputs, _ in data.splits["train"].shuffled(50, SINGLE_PROCESS, 0)] == [50] * 3
 
 
 def test_data_is_loaded_once_for_each_choice_of_arguments(own_code, capsys):

@@ -9,10 +9,9 @@ import pytest
 import torch
 
 from schuss.trainables import evaluate, load_model, train
-from schuss.trainables.schedules import rate_factor
 from schuss.trainables.settings import read_settings
-from schuss.trainables.trainer import Trainer
-from schuss.trainables.workers import ALONE
+from schuss.trainables.trainer import Trainer, lr_factor
+from schuss.trainables.workers import SINGLE_PROCESS
 
 SMALL = {"data": "digits", "model": {"width": 32, "depth": 1}, "epochs": 3}
 AUGMENTED = """
@@ -98,8 +97,8 @@ def test_each_option_takes_effect(change):
 
 def test_the_loop_is_the_textbook_loop():
     config = SMALL | {"optimizer": "torch_nag", "lr": 0.1, "batch_size": "all", "schedule": "cosine"}
-    start = Trainer(read_settings(config), config, 0, ALONE)
-    network, part = start.network, start.data.parts["train"]
+    start = Trainer(read_settings(config), config, 0, SINGLE_PROCESS)
+    network, part = start.network, start.data.splits["train"]
     optimizer = torch.optim.SGD(network.parameters(), 0.1, 0.9, nesterov=True)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3)
     for report in train(config):
@@ -123,7 +122,7 @@ def test_the_loop_is_the_textbook_loop():
 )
 def test_schedules(options, factors):
     settings = read_settings({"data": "digits", "epochs": 6, **options})
-    assert [rate_factor(settings, 2 * epoch, 2) for epoch in range(6)] == pytest.approx(factors)
+    assert [lr_factor(settings, 2 * epoch, 2) for epoch in range(6)] == pytest.approx(factors)
 
 
 def test_the_trials_seed_sets_the_training(monkeypatch):

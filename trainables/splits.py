@@ -1,4 +1,4 @@
-"""The training, validation or test part of a data set, and how it is cut into batches."""
+"""The training, validation and test splits of a data set, and how they are cut into batches."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -8,53 +8,58 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from .workers import ALONE, Workers
+from .workers import SINGLE_PROCESS, WorkerGroup
 
 Batch = tuple[Tensor, Tensor]
-Preparation = Callable[[Tensor, Tensor], Batch]
+Transform = Callable[[Tensor, Tensor], Batch]
 
 
-def _as_they_are(inputs: Tensor, targets: Tensor) -> Batch:
+def _identity(inputs: Tensor, targets: Tensor) -> Batch:
     return inputs, targets
 
 
-class Part:
-    """Samples that can be fetched by their positions."""
+class Split:
+    """Holds samples that can be fetched by their positions."""
 
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def prepared(self, prepare: Preparation) -> Self:
-        """The same samples, with `prepare` applied to inputs and targets."""
+    def prepared(self, prepare: Transform) -> Self:
+        """Return the same samples with `prepare` applied to the inputs and targets."""
         raise NotImplementedError
 
     def fetch(self, batches: list[Tensor]) -> Iterator[Batch]:
+        """Yield one batch for each tensor of positions."""
         raise NotImplementedError
 
     @property
     def device(self) -> torch.device:
         return torch.device("cpu")
 
-    def steps(self, batch_size: int, workers: Workers) -> int:
-        """The number of training batches in an epoch."""
-        return max(1, len(self) // (batch_size * workers.count))
+    def steps(self, batch_size: int, workers: WorkerGroup) -> int:
+        """Return the number of training batches in an epoch."""
+        return max(1, len(self) // (batch_size * workers.world_size))
 
-    def shuffled(self, batch_size: int, workers: Workers, seed: int) -> Iterator[Batch]:
-        """This worker's share of an epoch. Samples that fill no whole batch sit the epoch out."""
+    def shuffled(self, batch_size: int, workers: WorkerGroup, seed: int) -> Iterator[Batch]:
+        """Yield this worker's batches of an epoch. Samples that do not fill a whole batch are skipped."""
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
-        shape = self.steps(batch_size, workers), workers.count, min(batch_size, len(self) // workers.count)
+        shape = (
+            self.steps(batch_size, workers),
+            workers.world_size,
+            min(batch_size, len(self) // workers.world_size),
+        )
         table = order[: shape[0] * shape[1] * shape[2]].view(shape)
         return self.fetch(list(table[:, workers.rank].to(self.device)))
 
-    def in_order(self, batch_size: int, workers: Workers = ALONE) -> Iterator[Batch]:
-        """This worker's share of all samples."""
-        share = torch.arange(len(self), device=self.device).tensor_split(workers.count)[workers.rank]
+    def in_order(self, batch_size: int, workers: WorkerGroup = SINGLE_PROCESS) -> Iterator[Batch]:
+        """Yield this worker's share of all samples, in order."""
+        share = torch.arange(len(self), device=self.device).tensor_split(workers.world_size)[workers.rank]
         return self.fetch(list(share.split(batch_size)) if len(share) else [])
 
 
 @dataclass
-class TensorPart(Part):
-    """Samples in memory: a batch is one indexing operation."""
+class TensorSplit(Split):
+    """Holds samples in memory, so that a batch is one indexing operation."""
 
     inputs: Tensor
     targets: Tensor
@@ -66,7 +71,7 @@ class TensorPart(Part):
     def device(self) -> torch.device:
         return self.inputs.device
 
-    def prepared(self, prepare: Preparation) -> Self:
+    def prepared(self, prepare: Transform) -> Self:
         return type(self)(*prepare(self.inputs, self.targets))
 
     def fetch(self, batches: list[Tensor]) -> Iterator[Batch]:
@@ -75,17 +80,17 @@ class TensorPart(Part):
 
 
 @dataclass
-class DatasetPart(Part):
-    """A Dataset that is read anew each epoch, since it may be large or augment at random."""
+class DatasetSplit(Split):
+    """Reads a Dataset again in each epoch, since it may be large or augment at random."""
 
     dataset: Dataset
     loader_options: dict[str, Any] = field(default_factory=dict)
-    prepare: Preparation = _as_they_are
+    prepare: Transform = _identity
 
     def __len__(self) -> int:
         return len(self.dataset)  # type: ignore[arg-type]
 
-    def prepared(self, prepare: Preparation) -> Self:
+    def prepared(self, prepare: Transform) -> Self:
         return replace(self, prepare=prepare)
 
     def fetch(self, batches: list[Tensor]) -> Iterator[Batch]:
@@ -94,43 +99,43 @@ class DatasetPart(Part):
 
 
 @dataclass
-class LoaderPart(Part):
-    """A DataLoader with a sampler or an order of its own, which makes the batches itself."""
+class LoaderSplit(Split):
+    """Uses a DataLoader as it is, because it has its own sampler or order."""
 
     loader: DataLoader
     batch_sizes: list[int]
-    prepare: Preparation = _as_they_are
+    prepare: Transform = _identity
 
     @classmethod
     def counted(cls, loader: DataLoader) -> Self:
-        # By a pass through it, since an IterableDataset need not know its length.
-        return cls(loader, [len(inputs) for inputs, _ in _pairs(loader, _as_they_are)])
+        """Wrap a loader and count its batches in one pass, since an IterableDataset may have no length."""
+        return cls(loader, [len(inputs) for inputs, _ in _pairs(loader, _identity)])
 
     def __len__(self) -> int:
         return sum(self.batch_sizes)
 
-    def prepared(self, prepare: Preparation) -> Self:
+    def prepared(self, prepare: Transform) -> Self:
         return replace(self, prepare=prepare)
 
-    def steps(self, batch_size: int, workers: Workers) -> int:
+    def steps(self, batch_size: int, workers: WorkerGroup) -> int:
         return len(self.batch_sizes)
 
-    def shuffled(self, batch_size: int, workers: Workers, seed: int) -> Iterator[Batch]:
+    def shuffled(self, batch_size: int, workers: WorkerGroup, seed: int) -> Iterator[Batch]:
         # A generator of the loader's own would carry its state from one trial into the next.
         for owner in (self.loader, self.loader.sampler):
             if generator := getattr(owner, "generator", None):
                 generator.manual_seed(seed)
         return self.in_order(batch_size, workers)
 
-    def in_order(self, batch_size: int, workers: Workers = ALONE) -> Iterator[Batch]:
-        if workers.count > 1:
+    def in_order(self, batch_size: int, workers: WorkerGroup = SINGLE_PROCESS) -> Iterator[Batch]:
+        if workers.world_size > 1:
             raise ValueError(
-                "Several workers cannot share a DataLoader that samples by itself: give a Dataset."
+                "Several workers cannot share a DataLoader that has its own sampler: return a Dataset."
             )
         return _pairs(self.loader, self.prepare)
 
 
-def _pairs(batches: Iterable[Any], prepare: Preparation) -> Iterator[Batch]:
+def _pairs(batches: Iterable[Any], prepare: Transform) -> Iterator[Batch]:
     for batch in batches:
         match batch:
             case (Tensor() as inputs, Tensor() as targets):
