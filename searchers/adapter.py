@@ -12,13 +12,14 @@ from typing import Any
 from ray.tune.result import TRAINING_ITERATION
 from ray.tune.search import Searcher
 
-from schuss.searchers.domains import has_parameters, read_space
+from schuss.searchers.domains import read_space
 from schuss.searchers.gp_ei import GPStrategy
 from schuss.searchers.history import State, has_converged
 from schuss.searchers.objectives import Names, ObjectiveSpec
+from schuss.searchers.param_space import ParamSpace, match_copies
 from schuss.searchers.parameters import is_number
 from schuss.searchers.scheduler import EarlyStopping
-from schuss.searchers.search import AskTellSearch
+from schuss.searchers.search import AskTellSearch, check_state_format
 from schuss.searchers.space import Config, Space
 from schuss.searchers.strategy import GridStrategy, Problem, RandomStrategy, Reason, Strategy
 from schuss.searchers.tpe import DEFAULT_GAMMA, TPEStrategy
@@ -64,11 +65,13 @@ class SchussSearcher(Searcher):
         self._seed = secrets.randbits(52) if seed is None else int(seed) % 2**64
         self._start = list(start or ())
         self._search: AskTellSearch | None = None
+        self._param_space: ParamSpace | None = None  # set if the space came from the Tuner
+        self._waiting_state: dict[str, Any] | None = None  # restored before there was a space
         self._stopping: set[str] = set()
         self.time_attr = TRAINING_ITERATION
         self.objective_spec.set_metrics(metric, mode)
         if space is not None:
-            self._set_space(space)
+            self._set_space(read_space(space), self._start)
 
     @property
     def metric(self) -> Any:
@@ -80,15 +83,14 @@ class SchussSearcher(Searcher):
         """Return "min" or "max", or a list of them if there are several metrics."""
         return _unwrap_single(self.objective_spec.modes)
 
-    def _set_space(self, space: SpaceLike) -> None:
+    def _set_space(self, space: Space, start: Starts) -> None:
         self._search = AskTellSearch(
-            read_space(space),
-            self.objective_spec,
-            self._make_strategy,
-            self._seed,
-            self._start,
-            self._constraints,
+            space, self.objective_spec, self._make_strategy, self._seed, start, self._constraints
         )
+
+    def _set_param_space(self, param_space: ParamSpace) -> None:
+        self._set_space(param_space.space, [match_copies(point, param_space.space) for point in self._start])
+        self._param_space = param_space
 
     def set_search_properties(self, metric: str | None, mode: str | None, config: dict, **spec: Any) -> bool:
         """Take the metric, the mode and the `param_space` from the Tuner.
@@ -97,14 +99,21 @@ class SchussSearcher(Searcher):
         """
         self.objective_spec.set_metrics(metric, mode)
         if self._search is not None:
-            return not (config and has_parameters(config))
+            return not (config and ParamSpace(config).space.parameters)
         if config:
-            self._set_space(config)
+            self._set_param_space(ParamSpace(config))
+            if self._waiting_state:
+                self.set_state(self._waiting_state)
         return True
 
     @property
     def search(self) -> AskTellSearch:
         """Return the search, which holds the space, the history and the strategy."""
+        if self._search is None and self._waiting_state:
+            raise RuntimeError(
+                f"{type(self).__name__} was restored without its space, which the saved state cannot hold: "
+                "pass the same param_space to Tuner.restore"
+            )
         if self._search is None:
             raise RuntimeError(
                 f"{type(self).__name__} has no space: pass one to it, or param_space to the Tuner"
@@ -114,7 +123,9 @@ class SchussSearcher(Searcher):
     def suggest(self, trial_id: str) -> Any:
         """Start a trial and return its nested config, or `Searcher.FINISHED` if no config is left."""
         config = self.search.suggest(trial_id)
-        return Searcher.FINISHED if config is None else config
+        if config is None:
+            return Searcher.FINISHED
+        return self._param_space.with_placeholders(config) if self._param_space else config
 
     def reason(self, trial_id: str) -> Reason:
         """Return why a running trial was chosen, or an empty dict for any other trial.
@@ -251,22 +262,31 @@ class SchussSearcher(Searcher):
 
     def get_state(self) -> dict[str, Any]:
         """Return the whole state as a dict that can be written as JSON."""
-        return {
-            **self.search.to_json(),
-            "metric": self.metric,
-            "mode": self.mode,
-            "stopping": sorted(self._stopping),
-        }
+        if self._waiting_state:
+            return self._waiting_state
+        state = self.search.to_json()
+        if self._param_space:  # `Tuner.restore` does not tell the searcher its param_space again
+            state["param_space"] = self._param_space.to_json()
+        return state | {"metric": self.metric, "mode": self.mode, "stopping": sorted(self._stopping)}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Restore what `get_state` returned for the same space, metric and mode."""
+        """Restore what `get_state` returned for the same space, metric and mode.
+
+        A searcher without a space takes the `param_space` that was saved with the state. If none was
+        saved, the state is kept until the searcher gets a space.
+        """
+        check_state_format(state)
         for what, ours in (("metric", self.metric), ("mode", self.mode)):
-            if ours and isinstance(state, dict) and state.get(what) not in (None, ours):
+            if ours and state.get(what) not in (None, ours):
                 raise ValueError(f"the state was saved with {what} {state[what]!r}, not {ours!r}")
-        if isinstance(state, dict):
-            self.objective_spec.set_metrics(state.get("metric"), state.get("mode"))
-        self.search.load_json(state)
-        self._stopping = set(state["stopping"])
+        self.objective_spec.set_metrics(state.get("metric"), state.get("mode"))
+        if self._search is None and state.get("param_space"):
+            self._set_param_space(ParamSpace.from_json(state["param_space"]))
+        if self._search is None:
+            self._waiting_state = state
+            return
+        self._search.load_json(state)
+        self._waiting_state, self._stopping = None, set(state["stopping"])
 
     def save(self, checkpoint_path: str) -> None:
         """Write the state to a JSON file."""

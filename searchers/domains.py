@@ -13,8 +13,6 @@ from schuss.searchers import parameters
 from schuss.searchers.parameters import Array, Choice, Float, Int, Parameter, SpaceError, finite_number
 from schuss.searchers.space import Space, holds_parameter
 
-_FUNCTION_PLACEHOLDER = "__fn_ph"  # what Tune leaves of sample_from in a param_space
-
 
 class Normal(Parameter):
     """Describes a normally distributed number, optionally in steps. Its unit is its quantile."""
@@ -122,7 +120,7 @@ def guess(value: Any, parameter: Any) -> SchussDomain:
 
 
 def _read_through_conditions(node: Any) -> Any:
-    node = _read(node)
+    node = read_domain(node)
     if isinstance(node, parameters.Conditional):
         return replace(node, parameter=_read_through_conditions(node.parameter))
     return node
@@ -130,15 +128,11 @@ def _read_through_conditions(node: Any) -> Any:
 
 def read_space(space: Space | Mapping[str, Any]) -> Space:
     """Build a `Space` from a mapping that may hold Tune's domains."""
-    return space if isinstance(space, Space) else Space(space, _read)
+    return space if isinstance(space, Space) else Space(space, read_domain)
 
 
-def has_parameters(config: Mapping[str, Any]) -> bool:
-    """Return whether a `param_space` holds anything other than constants."""
-    return bool(read_space(config).parameters)
-
-
-def _read(node: Any) -> Any:
+def read_domain(node: Any) -> Any:
+    """Return the Schuss parameter for a Tune domain. Any other node is returned as it is."""
     if isinstance(node, SchussDomain):
         return node.parameter
     if (isinstance(node, Mapping) and "grid_search" in node) or (
@@ -147,12 +141,12 @@ def _read(node: Any) -> Any:
         raise SpaceError(
             "tune.grid_search is not supported; use tune.choice, and GridSearcher for a full grid"
         )
-    if isinstance(node, sample.Function) or _is_function_placeholder(node):
+    if isinstance(node, sample.Function):
         raise SpaceError(
             "tune.sample_from is not supported, because it cannot be modelled; use when() instead"
         )
     if isinstance(node, sample.Categorical):
-        if holds_parameter(node.categories, _read):
+        if holds_parameter(node.categories, read_domain):
             raise SpaceError("a domain inside tune.choice is not supported; use when() for a condition")
         return Choice(node.categories)
     if isinstance(node, sample.Float | sample.Integer):
@@ -160,10 +154,6 @@ def _read(node: Any) -> Any:
     if isinstance(node, sample.Domain):
         raise SpaceError(f"the domain {type(node).__name__} is not supported")
     return node
-
-
-def _is_function_placeholder(node: Any) -> bool:
-    return type(node) is tuple and len(node) == 2 and parameters.same(node[0], _FUNCTION_PLACEHOLDER)
 
 
 def _read_number(domain: sample.Float | sample.Integer) -> Parameter:

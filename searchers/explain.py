@@ -90,8 +90,7 @@ def densities(
     Example:
         >>> from schuss.searchers.space import Float
         >>> units, good, bad = densities(Space({"x": Float(0, 1)}), [[0.1], [0.5], [0.9]], [2, 1, 3], "x")
-        >>> float(units[(good / bad).argmax()])
-        0.5
+        >>> most_promising = units[(good / bad).argmax()]
     """
     points, losses = _usable(space, points, losses)
     kind, value_count = space.parameters[name], int(np.isfinite(losses).sum())

@@ -1,9 +1,11 @@
-"""States that version 0.1.0 (commit 2c6e15c) saved in format 1 must keep loading."""
+"""Saved states, including those that version 0.1.0 (commit 2c6e15c) wrote in format 1."""
 
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+from ray import tune
 
 from schuss import searchers
 from schuss.searchers import Choice, Float, Int, guess, momentum, when
@@ -18,7 +20,12 @@ SPACE = {
 # What that version suggested next.
 NEXT = {
     "GPSearcher": {"lr": 0.010129113992192977, "momentum": 0.5, "optimizer": "adamw", "width": 18},
-    "TPESearcher": {"lr": 0.015910098387526467, "momentum": 0.560986696865576, "optimizer": "nag", "width": None},
+    "TPESearcher": {
+        "lr": 0.015910098387526467,
+        "momentum": 0.560986696865576,
+        "optimizer": "nag",
+        "width": None,
+    },
 }
 
 
@@ -28,3 +35,29 @@ def test_a_state_in_format_1_loads_and_is_written_back_unchanged(name):
     searcher.restore(str(path))
     assert searcher.get_state() == json.loads(path.read_text())
     assert searcher.suggest("next") == pytest.approx(NEXT[name])
+
+
+def test_a_state_waits_for_a_space_that_comes_later():
+    searcher = searchers.TPESearcher(constraints=["ms < 9"])
+    searcher.restore(str(STATES / "TPESearcher.json"))
+    searcher.set_search_properties(None, None, SPACE)
+    assert searcher.suggest("next") == pytest.approx(NEXT["TPESearcher"])
+
+
+def test_a_param_space_is_saved_with_the_state(any_searcher, run):
+    param_space = SPACE | {
+        "layers": [tune.qrandint(2, 8, 2), (tune.qrandn(0, 1, 0.5), "fixed")],
+        "head": {1: tune.choice([(1, 2), [1, 2], {"tuple": None}, np.float32(0.5)]), "empty": {}},
+    }
+    searcher, restored = any_searcher(None), any_searcher(None, seed=5)
+    searcher.set_search_properties(None, None, param_space)
+    run(searcher, lambda config: config["lr"], 8)
+    restored.set_state(json.loads(json.dumps(searcher.get_state())))
+    assert run(restored, lambda config: config["lr"], 8) == run(searcher, lambda config: config["lr"], 8)
+
+
+def test_placeholders_whose_objects_cannot_be_found_pass_through_with_a_warning():
+    searcher, placeholder = searchers.RandomSearcher(mode="min"), ("__ref_ph", "0123abcd")
+    with pytest.warns(UserWarning, match="Pass the space to the searcher"):
+        searcher.set_search_properties(None, None, {"kind": tune.choice([placeholder]), "data": placeholder})
+    assert searcher.suggest("0") == {"kind": placeholder, "data": placeholder}
