@@ -19,7 +19,7 @@ RATE, MOMENTUM, DROP_STEP, DROP, STEPS = 0.04, 0.85, 5, 0.1, 80
 
 
 def path(kind: type[Momentum | NAG], form: Form) -> np.ndarray:
-    """The points at which the gradient is taken."""
+    """Return the points at which an optimizer takes its gradients."""
     point = nn.Parameter(torch.tensor([-4.0, 1.0]))
     optimizer = kind([point], RATE, MOMENTUM, form=form)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [DROP_STEP], DROP)

@@ -123,11 +123,8 @@ class Trainer:
             group["lr"] = self._base_lr * lr_factor(self.settings, step, steps)
             update()
         self.workers.broadcast_buffers(self.network)
-        return (
-            self.workers.all_reduce_sum(total).item()
-            / (samples * self.workers.world_size)
-            * self.data.task.loss_scale
-        )
+        mean_loss = self.workers.all_reduce_sum(total).item() / (samples * self.workers.world_size)
+        return mean_loss * self.data.task.loss_scale
 
     def _backpropagate(self, inputs: Tensor, targets: Tensor) -> Tensor:
         for param in self._parameters:

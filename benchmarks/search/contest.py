@@ -1,4 +1,4 @@
-"""What the benchmarks share: Optuna behind the searchers' interface, a study loop, and the measures."""
+"""Shared parts of the benchmarks: Optuna behind the searchers' interface, a study loop, and the measures."""
 
 import math
 import warnings
@@ -32,7 +32,7 @@ def _distribution(kind: Any) -> distributions.BaseDistribution:
 
 
 class Optuna:
-    """Gets a careful user's help: 1 − momentum on a log scale, and the worst value in place of NaN."""
+    """Runs an Optuna sampler as a careful user would: 1 − momentum on a log scale, and NaN as the worst."""
 
     def __init__(self, name: str, space: dict, metrics: Sequence[str], seed: int) -> None:
         self._study = optuna.create_study(
@@ -59,7 +59,9 @@ class Optuna:
         )
 
 
-def contestant(name: str, space: dict, seed: int, metrics: Sequence[str] = ("loss",), **options: Any) -> Any:
+def make_searcher(
+    name: str, space: dict, seed: int, metrics: Sequence[str] = ("loss",), **options: Any
+) -> Any:
     if name in RIVALS:
         return Optuna(name, space, metrics, seed)
     return OURS[name](space, list(metrics), ["min"] * len(metrics), seed, **options)
@@ -68,7 +70,7 @@ def contestant(name: str, space: dict, seed: int, metrics: Sequence[str] = ("los
 def study(
     searcher: Any, evaluate: Callable[[dict], dict], trials: int, seconds: float = math.inf
 ) -> list[dict]:
-    """The results of one trial after another, each with its `config`, until either budget is spent."""
+    """Run trials one at a time until either budget is spent, and return each result with its `config`."""
     results: list[dict] = []
     while len(results) < trials and seconds > 0:
         config = searcher.suggest(trial_id := str(len(results)))
@@ -83,14 +85,15 @@ def best_so_far(losses: Sequence[float]) -> np.ndarray:
 
 
 def log_regret(curves: np.ndarray, best: float, start: float) -> np.ndarray:
-    """0 at the loss `start`, and -2 at `best`."""
+    """Return the regret on a log scale that is 0 at the loss `start` and -2 at `best`."""
     return np.log10(np.clip((curves - best) / (start - best), 0, 3) + 0.01)
 
 
 def budget_share(ours: np.ndarray, theirs: np.ndarray) -> str:
-    """The share of their budget in which we reach their final result, with a 90% bootstrap interval.
+    """Return the share of the rival's budget in which we reach its final result, with a 90% interval.
 
-    Both have the shape (problems, seeds, steps), and lower is better. The mean curves are compared.
+    Both arrays have the shape (problems, seeds, steps), and lower is better. The mean curves are compared,
+    and the interval is a bootstrap.
     """
     rng = np.random.default_rng(0)
 

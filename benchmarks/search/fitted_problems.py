@@ -16,7 +16,7 @@ from schuss.searchers.space import Choice, Float, Int, momentum
 
 @cache
 def _teacher_samples(variant: int) -> tuple[np.ndarray, np.ndarray]:
-    """Noisy outputs of a random network with six hidden units."""
+    """Return noisy outputs of a random network with six hidden units."""
     rng = np.random.default_rng([1, variant])
     x = rng.standard_normal((600, 6 + variant))
     y = np.abs(x @ rng.standard_normal((x.shape[1], 6))) @ rng.standard_normal(6)
@@ -24,7 +24,7 @@ def _teacher_samples(variant: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _network_error(variant: int, config: dict, seed: int = 0) -> float:
-    """Of one hidden layer that mini-batch momentum trains on half of the samples."""
+    """Return the error of a network with one hidden layer, trained with momentum on half of the samples."""
     (x, y), rng, width = _teacher_samples(variant), np.random.default_rng(seed), config["width"]
     first = rng.normal(0, config["init"] / math.sqrt(x.shape[1]), (x.shape[1], width))
     weights = [first, np.zeros(width), rng.normal(0, 1 / math.sqrt(width), width)]
@@ -60,7 +60,7 @@ def network(variant: int = 0) -> Problem:
 
 @cache
 def _ratings(variant: int) -> tuple[np.ndarray, np.ndarray]:
-    """A noisy table with falling singular values and an offset for each column, and which cells are known."""
+    """Return a noisy table with falling singular values and column offsets, and which cells are known."""
     rng = np.random.default_rng([2, variant])
     table = rng.standard_normal((60, 10)) / np.arange(1, 11) ** 0.7 @ rng.standard_normal((10, 40))
     table += rng.normal(0, 0.7, 40) + rng.normal(0, 0.3 + 0.1 * variant, table.shape)
@@ -68,7 +68,7 @@ def _ratings(variant: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _completion_error(variant: int, config: dict, seed: int = 0) -> float:
-    """Of alternating least squares, on the cells that it has not seen."""
+    """Return the error of alternating least squares on the cells that it has not seen."""
     (table, known), rank = _ratings(variant), config["rank"]
     offsets = (table * known).sum(axis=0) / (known.sum(axis=0) + config["damping"])
 
@@ -101,7 +101,7 @@ def factorisation(variant: int = 0) -> Problem:
 
 @cache
 def _patients(variant: int, bins: int) -> tuple[np.ndarray, np.ndarray]:
-    """Every split of every feature of the diabetes data (Efron et al.), in an order of the variant's."""
+    """Return every split of every feature of the diabetes data (Efron et al.), in the variant's order."""
     x, y = load_diabetes(return_X_y=True)
     order = np.random.default_rng([3, variant]).permutation(len(y))
     edges = np.quantile(x, np.arange(1, bins) / bins, axis=0)
@@ -109,7 +109,7 @@ def _patients(variant: int, bins: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _boosting_error(variant: int, config: dict, seed: int = 0) -> float:
-    """Of gradient-boosted stumps that are fitted to 250 patients."""
+    """Return the error of gradient-boosted stumps that are fitted to 250 patients."""
     (splits, y), rng = _patients(variant, config["bins"]), np.random.default_rng(seed)
     predictions = np.zeros(len(y))
     for _ in range(config["rounds"]):

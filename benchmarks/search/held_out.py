@@ -1,6 +1,6 @@
-"""Small learning problems that measure the aids. No constant of the searchers was chosen on them.
+"""Held-out learning problems for `knowledge.py`. No constant of the searchers was chosen on them.
 
-Once a family here has guided a change, move it to `fitted_problems.py`, which is of the same form, and
+Once a problem here has guided a change, move it to `fitted_problems.py`, which has the same form, and
 write a new one.
 """
 
@@ -17,7 +17,7 @@ from schuss.searchers.space import Choice, Float, Int
 
 @cache
 def _mislabelled_digits(variant: int) -> tuple[np.ndarray, np.ndarray]:
-    """600 images, of which the first 200 train, and a tenth of those have a random label."""
+    """Return 600 images. The first 200 are for training, and a tenth of those have a random label."""
     (x, y), rng = load_digits(return_X_y=True), np.random.default_rng([4, variant])
     rows = rng.permutation(len(y))[:600]
     labels = np.where((np.arange(600) < 200) & (rng.random(600) < 0.1), rng.integers(10, size=600), y[rows])
@@ -25,7 +25,7 @@ def _mislabelled_digits(variant: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _softmax_loss(variant: int, config: dict, seed: int = 0) -> float:
-    """Of a linear classifier that AdamW trains on noisy inputs."""
+    """Return the loss of a linear classifier that AdamW trains on noisy inputs."""
     (x, y), rng = _mislabelled_digits(variant), np.random.default_rng(seed)
     weights, mean, square = np.zeros((3, 64, 10))
     for step, rows in enumerate(rng.integers(200, size=(config["steps"], config["batch_size"])), 1):
@@ -56,7 +56,7 @@ def softmax(variant: int = 0) -> Problem:
 
 @cache
 def _series(variant: int) -> tuple[np.ndarray, np.ndarray]:
-    """The input and the output of a nonlinear autoregressive system, whose memory grows with the variant."""
+    """Return the input and output of a nonlinear autoregressive system. The variant sets its memory."""
     lag, inputs, outputs = (
         5 + variant,
         np.random.default_rng([5, variant]).uniform(0, 0.5, 500),
@@ -69,7 +69,7 @@ def _series(variant: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _reservoir_error(variant: int, config: dict, seed: int = 0) -> float:
-    """Of an echo state network: a random recurrent layer, with a readout by ridge regression."""
+    """Return the error of an echo state network: a random recurrent layer with a ridge readout."""
     (inputs, outputs), rng, size = _series(variant), np.random.default_rng(seed), config["size"]
     links = rng.normal(0, config["radius"] / math.sqrt(size), (size, size))
     drives = np.outer(inputs, rng.normal(0, config["input_scale"], size)) + rng.normal(
@@ -103,14 +103,14 @@ def reservoir(variant: int = 0) -> Problem:
 
 @cache
 def _cells(variant: int) -> np.ndarray:
-    """Eight of the features of the Wisconsin breast cancer data (Wolberg et al.), standardised."""
+    """Return eight standardized features of the Wisconsin breast cancer data (Wolberg et al.)."""
     x, rng = load_breast_cancer().data, np.random.default_rng([6, variant])
     x = rng.permutation(x)[:, rng.permutation(x.shape[1])[:8]]
     return (x - x.mean(axis=0)) / x.std(axis=0)
 
 
 def _mixture_loss(variant: int, config: dict, seed: int = 0) -> float:
-    """The perplexity of a feature under a mixture of normals, which EM fits to 150 samples."""
+    """Return the perplexity of a feature under a mixture of normals, which EM fits to 150 samples."""
     x, rng, count = _cells(variant), np.random.default_rng(seed), config["components"]
     train, target = x[:150], {"pooled": np.cov(x[:150].T), "identity": np.eye(8)}[config["target"]]
     shares = np.exp(

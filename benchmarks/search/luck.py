@@ -1,4 +1,4 @@
-"""How far the best trial's value flatters it, and what `confirm` reports instead.
+"""Measure how optimistic the best trial's value is, and what `confirm` reports instead.
 
 OMP_NUM_THREADS=1 python benchmarks/search/luck.py [--seeds 20]
 
@@ -29,7 +29,7 @@ def as_in_a_file(kind: object) -> dict:
 
 
 def one_study(problem: Problem, searcher: str, seed: int) -> list[float]:
-    """The two reports' flattery, the gain in true loss, and whether the interval holds the truth."""
+    """Return the bias of both reports, the gain in true loss, and whether the interval covers the truth."""
 
     def trial(config: dict, rng: np.random.Generator) -> float:
         return problem.loss(config, int(rng.integers(TRUE_SEEDS, 2**31)))

@@ -1,4 +1,4 @@
-"""How soon the searchers reach the hypervolume that Optuna's samplers have after 45 trials.
+"""Measure how soon the searchers reach the hypervolume that Optuna's samplers have after 45 trials.
 
 OMP_NUM_THREADS=1 python benchmarks/search/objectives.py [--seeds 20] [--rival-seeds 4] [--cache FOLDER]
 """
@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from contest import RIVALS, budget_share, contestant, study
+from contest import RIVALS, budget_share, make_searcher, study
 from fitted_problems import boosting, factorisation, network
 from held_out import mixture, reservoir, softmax
 from joblib import Memory
@@ -44,13 +44,13 @@ HELD_OUT = {
 def losses(name: str, problem: str, seed: int, trials: int = TRIALS) -> np.ndarray:
     space, objectives = (DEVELOPMENT | HELD_OUT)[problem]
     functions = {f"objective {i}": function for i, function in enumerate(objectives)}
-    searcher = contestant(name, space, seed, list(functions))
+    searcher = make_searcher(name, space, seed, list(functions))
     results = study(searcher, lambda config: {key: f(config) for key, f in functions.items()}, trials)
     return np.array([[result[key] for key in functions] for result in results])
 
 
 def shortfalls(problem: str, runs: dict[str, list[np.ndarray]]) -> dict[str, np.ndarray]:
-    """The log of the share of the best known hypervolume that is missing, after each trial.
+    """Return the log of the share of the best known hypervolume that is missing, after each trial.
 
     The reference point is the median of each objective over random configs.
     """

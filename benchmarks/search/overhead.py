@@ -1,4 +1,4 @@
-"""The CPU time of a suggestion and its result, beside Optuna's, and how it grows with the study.
+"""Measure the CPU time of a suggestion and its result, beside Optuna's, and how it grows with the study.
 
 OMP_NUM_THREADS=1 python benchmarks/search/overhead.py
 """
@@ -8,7 +8,7 @@ import tracemalloc
 from typing import Any
 
 import numpy as np
-from contest import contestant, study
+from contest import make_searcher, study
 
 from schuss.searchers.space import Float
 
@@ -20,7 +20,7 @@ def evaluate(config: dict) -> dict:
 
 def filled(name: str, trials: int, parameters: int = 8) -> Any:
     space = {f"x{i}": Float(0, 1) for i in range(parameters)}
-    searcher = contestant(name, space, seed=0)
+    searcher = make_searcher(name, space, seed=0)
     for point in np.random.default_rng(0).random((trials, parameters)):
         config = dict(zip(space, point.tolist(), strict=True))
         searcher.add_evaluated_point(config, evaluate(config)["loss"])
@@ -28,7 +28,7 @@ def filled(name: str, trials: int, parameters: int = 8) -> Any:
 
 
 def milliseconds(name: str, trials: int, parameters: int = 8, pending: int = 0, rounds: int = 16) -> float:
-    """The mean over some rounds that straddle `trials`, after one that loads and warms everything."""
+    """Return the mean time of some rounds around trial number `trials`, after one warm-up round."""
     searcher = filled(name, trials - rounds // 2 - 1, parameters)
     for number in range(pending):
         searcher.suggest(f"pending {number}")

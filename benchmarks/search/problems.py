@@ -1,4 +1,4 @@
-"""Cheap problems to develop the searchers on. Each has related variants, and a price a trial."""
+"""Cheap problems to develop the searchers on. Each has related variants, and a cost for each trial."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class Problem:
 
 
 def _quadratic_risk(variant: int, config: dict) -> float:
-    """The exact expected loss of mini-batch momentum on a noisy quadratic, after a number of steps."""
+    """Return the exact expected loss of mini-batch momentum on a noisy quadratic, after a number of steps."""
     curvatures = (1 + variant) / np.arange(1.0, 17) ** (2 + 0.2 * variant)
     rate, gamma = config["lr"], config["momentum"]
     stiffness = curvatures + config["weight_decay"]
@@ -57,7 +57,7 @@ def quadratic(variant: int = 0) -> Problem:
 
 @cache
 def _digits(variant: int) -> tuple[np.ndarray, np.ndarray]:
-    """The principal components of 320 images of five of the digits, and their classes."""
+    """Return the principal components of 320 images of five of the digits, and their classes."""
     images, labels = load_digits(return_X_y=True)
     rng = np.random.default_rng(variant)
     classes = rng.permutation(10)[:5]
@@ -100,7 +100,7 @@ def kernel_ridge(variant: int = 0) -> Problem:
 
 
 def valleys(variant: int = 0) -> Problem:
-    """Four valleys of different depths in six dimensions, which a variant moves a little."""
+    """Return a six-dimensional problem with four valleys of different depths, which a variant moves."""
     rng, own = np.random.default_rng(7), np.random.default_rng(variant)
     centres = rng.uniform(0.1, 0.9, (4, 6)) + own.normal(0, 0.04, (4, 6))
     sharpness, depths = np.exp(rng.uniform(0, 2.5, (4, 6))), np.array([3, 2.4, 1.5, 1])

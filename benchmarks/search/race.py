@@ -8,7 +8,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
-from contest import OURS, best_so_far, budget_share, contestant, log_regret, study
+from contest import OURS, best_so_far, budget_share, log_regret, make_searcher, study
 from joblib import Memory
 
 from schuss.searchers.space import Choice, Float, Int, momentum
@@ -42,7 +42,9 @@ def curve(name: str, seed: int) -> np.ndarray:
         *_, last = train(settings)
         return {"loss": last["val_loss"]}
 
-    return best_so_far([result["loss"] for result in study(contestant(name, SPACE, seed), evaluate, TRIALS)])
+    return best_so_far(
+        [result["loss"] for result in study(make_searcher(name, SPACE, seed), evaluate, TRIALS)]
+    )
 
 
 def draw(regrets: dict[str, np.ndarray]) -> None:
