@@ -1,6 +1,7 @@
-"""Any program as a trial: a config becomes its arguments, and what it prints becomes reports."""
+"""Turns a config into a program's arguments, and what the program prints or writes into reports."""
 
 from .line import Command
-from .process import CommandFailed
+from .metric_file import MetricFileReader
+from .output import OutputReader
 
-__all__ = ["Command", "CommandFailed"]
+__all__ = ["Command", "MetricFileReader", "OutputReader"]

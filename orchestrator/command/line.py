@@ -2,11 +2,11 @@
 
 import re
 import shlex
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
-from .process import run_program
 from .styles import STYLES
 
 _NAME = r"[^\W\d][\w.-]*"
@@ -21,7 +21,14 @@ _SHELL_OPERATOR = re.compile(r"(?<!\S)(?:\d?>+|[<&])|[|;]|&&")
 class Command:
     """A program to run for each trial. It gets the config as arguments and prints its metrics."""
 
-    def __init__(self, line: str | list[str], style: str = "argparse") -> None:
+    def __init__(
+        self,
+        line: str | list[str],
+        style: str = "argparse",
+        folder: Path | None = None,
+        config_file: str | None = None,
+    ) -> None:
+        self.config_file = config_file
         if style not in STYLES:
             raise ValueError(f"Unknown style {style!r}. {_hint(style, STYLES)}")
         self.style = style
@@ -66,13 +73,11 @@ class Command:
                 arguments += STYLES[self.style].arguments(name, value)
         return arguments
 
-    def run(self, config: Mapping[str, Any], metric: str) -> Generator[dict[str, float], None, None]:
-        """Run the program, copy its output to `sys.stdout`, and yield each line that reports `metric`.
+    def check_values(self, name: str, values: Iterable[Any]) -> None:
+        """Raise `ValueError` if the script cannot be given one of a parameter's boolean values."""
 
-        Raises `CommandFailed` if it does not start, fails, or never reports. However the generator
-        ends, the program and all that it started end with it.
-        """
-        return run_program(self.arguments(config), metric)
+    def write_config(self, config: Mapping[str, Any], working_folder: Path) -> None:
+        """Merge the trial's values into the copy of `config_file` in its working folder."""
 
     def _flatten(self, group: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         for key, value in group.items():

@@ -63,3 +63,24 @@ def read_numbers(line: str, metric: str) -> dict[str, float]:
     pair = rf"(?<![\w./@-])({re.escape(metric)}|[^\W\d][\w./@-]*) ?= *({_NUMBER})(?!\w|\.\d)"
     numbers = {name: float(text) for name, text in re.findall(pair, line)}
     return numbers | {name: value for name, value in members.items() if isinstance(value, float)}
+
+
+class OutputReader:
+    """Finds the reports in what a program prints."""
+
+    def __init__(self, metric: str, pattern: str | None = None, progress_key: str | None = None) -> None:
+        self._metric = metric
+        self._streams = {1: LineReader(), 2: LineReader()}
+
+    def feed(self, stream: int, text: str) -> list[dict[str, float]]:
+        found = (read_numbers(line, self._metric) for line in self._streams[stream].feed(text))
+        return [numbers for numbers in found if self._metric in numbers]
+
+    def finish(self) -> list[dict[str, float]]:
+        return self.feed(1, "\n") + self.feed(2, "\n")
+
+    def tail(self) -> list[str]:
+        return []
+
+    def explain_no_report(self) -> str:
+        return f"The command never printed {self._metric}."

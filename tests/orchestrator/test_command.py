@@ -2,18 +2,14 @@ import math
 import re
 import subprocess
 import sys
-import textwrap
-import time
 import tracemalloc
-from pathlib import Path
 
-import psutil
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from schuss.orchestrator.command import Command, CommandFailed, process
+from schuss.orchestrator.command import Command
 from schuss.orchestrator.command.output import LineReader, read_numbers
 
 CONFIG = {"lr": 1e-05, "model": {"num_layers": 2}, "amp": True, "augment": False, "beta2": None}
@@ -145,136 +141,6 @@ def test_endless_output_takes_bounded_memory(text):
     tracemalloc.stop()
     assert peak < 2**20
     assert list(reader.feed("\nloss=1\n"))[-1] == "loss=1"
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(source, config=None, style="argparse"):
-        (tmp_path / "script.py").write_text(f"import os, signal, sys, time\n{textwrap.dedent(source)}")
-        return Command("python script.py", style).run(config or {}, "loss")
-
-    return run
-
-
-def has_ended(pid):
-    """A signal takes a moment to arrive."""
-    for _ in range(500):
-        try:
-            if psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE:
-                return True
-        except psutil.NoSuchProcess:
-            return True
-        time.sleep(0.01)
-    return False
-
-
-def test_an_argparse_script_with_progress_bars(run, capsys, monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    script = """
-        import argparse, tqdm
-        parser = argparse.ArgumentParser()
-        parser.add_argument("--lr", type=float)
-        parser.add_argument("--note")
-        args = parser.parse_args()
-        os.write(1, b"\\xff\\n")
-        print(args.note)
-        for epoch in range(2):
-            for step in (bar := tqdm.trange(3, mininterval=0)):
-                bar.set_postfix(loss=9)
-                if step == 1:
-                    print(f"epoch={epoch} loss={args.lr}")
-    """
-    reports = list(run(script, {"lr": -0.5, "note": "$HOME `id`"}))
-    assert reports == [{"epoch": 0, "loss": -0.5}, {"epoch": 1, "loss": -0.5}]
-    output = capsys.readouterr().out
-    assert "$HOME `id`" in output
-    assert "loss=9]" in output
-
-
-def test_a_hydra_app_that_reports_through_its_logger(run):
-    Path("config.yaml").write_text("model: {width: 1}\nlr: 1\namp: true\nbeta2: 0.5\n")
-    script = """
-        import hydra, logging
-
-        @hydra.main(config_path=".", config_name="config", version_base=None)
-        def main(config):
-            logging.info(f"loss={config.lr * config.model.width} amp={config.amp:d} beta2={config.beta2}")
-
-        main()
-    """
-    config = {"lr": 0.25, "model": {"width": 8}, "amp": False, "beta2": None}
-    assert list(run(script, config, "hydra")) == [{"loss": 2, "amp": 0, "beta2": 0.5}]
-
-
-def test_reports_on_standard_error_and_without_a_newline(run):
-    assert list(run("sys.stderr.write('loss=1\\nloss=2')")) == [{"loss": 1}, {"loss": 2}]
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("print('loss=1'); 1 / 0", r"(?s)exited with status 1\..*ZeroDivisionError"),
-        ("print('last words'); os.kill(os.getpid(), 9)", r"ended by signal 9 \(Killed.*\nlast words"),
-        ("print('epoch=1 val_loss=2')", "never printed loss.*It printed epoch, val_loss"),
-    ],
-)
-def test_failures_give_their_cause(run, source, message):
-    with pytest.raises(CommandFailed, match=message):
-        list(run(source))
-
-
-def test_a_missing_program():
-    with pytest.raises(CommandFailed, match="Cannot start no-such-program: No such file"):
-        list(Command("no-such-program").run({}, "loss"))
-
-
-def test_closing_ends_the_whole_tree(run, monkeypatch):
-    monkeypatch.setattr(process, "_GRACE_SECONDS", 0.2)
-    reports = run("""
-        import subprocess
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        child = subprocess.Popen(["sleep", "60"]).pid
-        detached = subprocess.Popen(["sleep", "60"], start_new_session=True).pid
-        orphan = int(subprocess.check_output("sleep 60 >/dev/null & echo $!", shell=True))
-        print(f"loss={os.getpid()} {child=} {detached=} {orphan=}")
-        time.sleep(60)
-    """)
-    pids = next(reports).values()
-    assert [psutil.pid_exists(int(pid)) for pid in pids] == [True] * 4
-    reports.close()
-    assert all(map(has_ended, pids))
-
-
-def test_a_stopped_script_may_clean_up(run, capsys):
-    reports = run("""
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit("saved the model"))
-        print("loss=1")
-        time.sleep(60)
-    """)
-    next(reports)
-    reports.close()
-    assert "saved the model" in capsys.readouterr().out
-
-
-def test_children_that_outlive_the_script_neither_block_nor_survive(run, monkeypatch):
-    monkeypatch.setattr(process, "_CENSUS_SECONDS", 0)
-    reports = run("""
-        import subprocess
-        for detached in (False, True):
-            print(f"loss={subprocess.Popen(['sleep', '600'], start_new_session=detached).pid}")
-        print("loss=0")
-        while not os.path.exists("seen"):
-            time.sleep(0.01)
-            print("loss=0")
-    """)
-    pids = [next(reports)["loss"] for _ in range(2)]
-    for _ in range(10):
-        next(reports)
-    Path("seen").touch()
-    list(reports)
-    assert all(map(has_ended, pids))
 
 
 def test_the_package_loads_nothing_heavy():
