@@ -1,4 +1,4 @@
-"""The ways in which programs expect their parameters."""
+"""Defines the forms in which programs expect their parameters."""
 
 import json
 import re
@@ -28,17 +28,11 @@ def _hydra(value: Any) -> str:
 
 
 class Style(NamedTuple):
+    """How a program expects the name and the value of a parameter."""
+
     option: Callable[[str], str]
     text: Callable[[Any], str]
-    bare_flags: bool
-
-    def arguments(self, name: str, value: Any) -> list[str]:
-        # argparse would read the word "False" as true.
-        if value is None or (self.bare_flags and value is False):
-            return []
-        if self.bare_flags and value is True:
-            return [self.option(name)]
-        return [f"{self.option(name)}={self.text(value)}"]
+    bare_flags: bool  # Whether true is the option alone, and false is its absence.
 
 
 STYLES = {

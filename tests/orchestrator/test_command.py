@@ -1,16 +1,18 @@
+import json
 import math
+import pickle
 import re
 import subprocess
 import sys
-import tracemalloc
+import tomllib
 
 import pytest
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from schuss.orchestrator.command import Command
-from schuss.orchestrator.command.output import LineReader, read_numbers
 
 CONFIG = {"lr": 1e-05, "model": {"num_layers": 2}, "amp": True, "augment": False, "beta2": None}
 
@@ -91,56 +93,188 @@ def test_check_names_the_nearest_parameter():
         Command("t {model.widht}").check(["lr", "model.width"])
 
 
+ARGPARSE = """
+import argparse, ast
+def str2bool(text): return text.lower() in ("yes", "true")
+def add_switch(parser, name, default=False):
+    parser.add_argument("--" + name, dest=name, action="store_true")
+    parser.add_argument(f"--no-{name}", dest=name, action="store_false")
+    parser.set_defaults(**{name: default})
+ON = True
+p = argparse.ArgumentParser()
+"""
+
+
+def command_for(folder, source, line="python train.py", style="argparse"):
+    (folder / "train.py").write_text(source)
+    return Command(line, style, folder)
+
+
+def parse(source, arguments):
+    scope = {}
+    exec(source, scope)
+    return scope["p"].parse_args(arguments[2:])
+
+
+@pytest.mark.parametrize("style", ["argparse", "hyphens", "explicit"])
+@pytest.mark.parametrize("line", ["python train.py", "python train.py --use_amp {use_amp}"])
 @pytest.mark.parametrize(
-    ("line", "expected"),
+    "declaration",
     [
-        ("epoch=3 val_loss=0.31", {"epoch": 3, "val_loss": 0.31}),
-        ("INFO:root:epoch=3/10, val/acc = 97.5%, lr=1E-3.", {"epoch": 3, "val/acc": 97.5, "lr": 0.001}),
-        ('12:00 {"val_loss": 1, "ok": true, "note": "a=2"}', {"val_loss": 1}),
-        ("best_val_loss=-.5 val_loss=-inf", {"best_val_loss": -0.5, "val_loss": -math.inf}),
-        ("--val_loss=1 val_loss=info took=1.5s version=1.2.3 {broken", {}),
+        "p.add_argument('--use_amp', action=argparse.BooleanOptionalAction, default=True)",
+        "p.add_argument('-a', '--use_amp', action=argparse.BooleanOptionalAction)",
+        "p.add_argument('--use_amp', type=bool, default=True)",
+        "p.add_argument('--use_amp', default=ON)",
+        "p.add_argument('--use_amp', type=str2bool, default=True)",
+        "p.add_argument('--use_amp', type=str2bool, nargs='?', const=True, default=True)",
+        "p.add_argument('--use_amp', type=lambda text: text == 'True', default=True)",
+        "p.add_argument('--use_amp', type=ast.literal_eval, default=True)",
+        "p.add_argument('--use_amp', type=int, choices=[0, 1], default=1)",
+        "p.add_argument('--use_amp', type=lambda text: bool(int(text)), default=1)",
+        "p.add_argument('--use_amp', action='store_true')",
+        "p.add_argument('--use_amp', action='store_false')",
+        "p.add_argument('--use_amp', action='store_const', const=False, default=True)",
+        "add_switch(p, 'use_amp', default=True)",
+        "for name in ['x', 'use_amp']: p.add_argument(f'--{name}', type=bool, default=True)",
     ],
 )
-def test_numbers_in_a_line(line, expected):
-    assert read_numbers(line, "val_loss") == expected
+def test_booleans_reach_argparse(tmp_path, declaration, line, style):
+    command = command_for(tmp_path, ARGPARSE + declaration, line, style)
+    for value in (True, False):
+        assert bool(parse(ARGPARSE + declaration, command.arguments({"use_amp": value})).use_amp) is value
 
 
-@pytest.mark.parametrize("line", ["acc[0]=nan", '{"acc[0]": NaN}'])
-def test_divergence_is_a_report(line):
-    assert math.isnan(read_numbers(line, "acc[0]")["acc[0]"])
-
-
-@pytest.mark.parametrize("chunk", [1, 3, 1000])
 @pytest.mark.parametrize(
-    ("output", "expected"),
+    ("source", "name", "true", "false"),
     [
-        ("loss=1\r\nloss=2", [1, 2]),
-        ("\x1b[32mloss\x1b[0m=1\n", [1]),
-        ("\rstep 1 loss=9\rstep 2 loss=8\nloss=1\n", [1]),
-        ("[= ] 900ms loss=9\r[==] 1s loss=8\r\nloss=1\n", [1]),
-        ("step 1 loss=9\rstep 2 loss=8\repoch 1 loss=1\n", [1]),
-        ("step 1 loss=9\b\b\b\bstep 2 loss=8\n", []),
-        ("\r 50%|█ | 1/2 [00:01<00:01,  1.0it/s, loss=9]\n\x1b[A", []),
-        ("\r 50%|█ | 1/2 [00:01<00:01,  1.0s/it, loss=9]INFO loss=1\n", [1]),
+        ("p.add_argument('--no-aug', dest='aug', action='store_false')", "aug", [], ["--no-aug"]),
+        ("p.add_argument('--no-aug', dest='aug', action='store_false')", "no_aug", ["--no-aug"], []),
+        ("p.add_argument('--no-aug', action='store_true')", "aug", [], ["--no-aug"]),
+        ("p.add_argument('--use-amp', action='store_true')", "use_amp", ["--use-amp"], []),
+        ("@click.option('--aug/--plain', default=True)\ndef f(): ...", "aug", ["--aug"], ["--plain"]),
+        ("flags.DEFINE_bool('aug', True, '')", "aug", ["--aug"], ["--noaug"]),
+        ("import typer\ndef f(a_b: bool = True): ...", "a_b", ["--a-b"], ["--no-a-b"]),
+        ("def f(aug=True): ...\nfire.Fire(f)", "aug", ["--aug=True"], ["--aug=False"]),
+        ("class A:\n aug: bool = True\nHfArgumentParser(A)", "aug", ["--aug=true"], ["--aug=false"]),
+        ("this is not Python", "aug", ["--aug"], []),
     ],
 )
-def test_redraws_are_not_reports(output, expected, chunk):
-    reader = LineReader()
-    lines = [line for start in range(0, len(output), chunk) for line in reader.feed(output[start:][:chunk])]
-    reports = [read_numbers(line, "loss") for line in [*lines, *reader.finish()]]
-    assert [report["loss"] for report in reports if "loss" in report] == expected
+def test_other_ways_to_declare_a_boolean(tmp_path, source, name, true, false):
+    command = command_for(tmp_path, source)
+    assert [command.arguments({name: value})[2:] for value in (True, False)] == [true, false]
 
 
-@pytest.mark.parametrize("text", ["x" * 2**16, ("x" * 1023 + "\r") * 64], ids=["one line", "a bar"])
-def test_endless_output_takes_bounded_memory(text):
-    reader = LineReader()
-    tracemalloc.start()
-    for _ in range(100):
-        assert not list(reader.feed(text))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 2**20
-    assert list(reader.feed("\nloss=1\n"))[-1] == "loss=1"
+@pytest.mark.parametrize("rest", [", default=True)", "); p.set_defaults(aug=True)"])
+def test_a_flag_that_cannot_be_false_is_refused(tmp_path, rest):
+    command = command_for(tmp_path, f"p.add_argument('--aug', action='store_true'{rest}")
+    command.check_values("aug", [True, 0.5])
+    with pytest.raises(ValueError, match=r"--aug as false.*BooleanOptionalAction"):
+        command.check_values("aug", [True, False])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "python -u pkg/train.py",
+        "python -m pkg.train",
+        "python -m pkg",
+        "torchrun --nproc-per-node 2 pkg/train.py",
+        "python -m torch.distributed.run pkg/train.py",
+        "accelerate launch --config_file none.yaml pkg/train.py",
+        "bash pkg/run.sh",
+        "./run",
+    ],
+)
+def test_the_parser_is_found_behind_launchers_and_imports(tmp_path, line):
+    files = {
+        "pkg/__main__.py": "from . import train",
+        "pkg/train.py": "import other\nfrom pkg.options import p\nraise SystemExit",
+        "pkg/options.py": "p.add_argument('--aug', action=BooleanOptionalAction)",
+        "other.py": "if __name__ == '__main__': p.add_argument('--aug', action='store_true')",
+        "pkg/run.sh": 'python other.py\npython "$(dirname $0)/train.py" \\\n  "$@"  # it\'s last',
+        "run": '#!/bin/sh\ncd pkg && exec python train.py "$@"',
+    }
+    (tmp_path / "pkg").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    command = pickle.loads(pickle.dumps(Command(line, folder=tmp_path)))
+    assert command.arguments({"aug": False})[-1] == "--no-aug"
+
+
+@pytest.mark.parametrize("value", [-1, -0.5, -1e-05, -1.5e20, -math.inf])
+@pytest.mark.parametrize("line", ["python train.py", "python train.py -r {r} --sizes {sizes}"])
+def test_negative_numbers_reach_argparse(tmp_path, line, value):
+    source = f"{ARGPARSE}p.add_argument('-r', '--r', type=float)\n"
+    source += "p.add_argument('--sizes', type=float, nargs='+')"
+    config = {"r": value, "sizes": [-1e-07, 2]}
+    assert vars(parse(source, command_for(tmp_path, source, line).arguments(config))) == config
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "load"),
+    [
+        ("c.yaml", "keep: 1\nmodel: {depth: 2, width: 1}\nbeta: 3", yaml.safe_load),
+        ("c.json", '\ufeff{"keep": 1, "model": {"depth": 2, "width": 1}, "beta": 3}', json.loads),
+        ("c.toml", "keep = 1\nbeta = 3\n[model]\ndepth = 2\nwidth = 1", tomllib.loads),
+    ],
+)
+@pytest.mark.parametrize("linked", ["file", "folder", "nothing"])
+def test_a_config_file_gets_the_values_and_the_original_stays(tmp_path, name, text, load, linked):
+    original, copy = tmp_path / "study/conf" / name, tmp_path / "trial/conf" / name
+    original.parent.mkdir(parents=True)
+    original.write_text(text)
+    (tmp_path / "trial").mkdir()
+    if linked == "file":
+        copy.parent.mkdir()
+        copy.symlink_to(original)
+    elif linked == "folder":
+        copy.parent.symlink_to(original.parent)
+    values = {"lr": 1e-05, "model": {"width": 8}, "norm": "no", "amp": False, "sizes": [1, 2], "epochs": 3}
+    command = Command("t -e {epochs}", folder=tmp_path / "study", config_file=f"conf/{name}")
+    pickle.loads(pickle.dumps(command)).write_config(values | {"beta": None}, tmp_path / "trial")
+    kept = {} if linked == "nothing" else {"keep": 1, "beta": 3, "model": {"depth": 2, "width": 8}}
+    assert load(copy.read_text()) == values | kept
+    assert original.read_text() == text
+    assert command.arguments(values) == ["t", "-e", "3"]
+
+
+def test_yaml_changes_as_it_would_by_hand(tmp_path):
+    path = tmp_path / "c.yaml"
+    path.write_text(
+        "lr: &lr 1\nsame: *lr\na: &a {x: 1, in: {p: 1, q: 1}}\nb: *a\nc: {<<: *a}\n"
+        "flag: yes\npair: !!python/tuple [1, 2]"
+    )
+    Command("t", config_file="c.yaml").write_config({"lr": 2, "b": {"x": 5}, "c": {"in": {"p": 7}}}, tmp_path)
+    assert yaml.full_load(path.read_text()) == {
+        "lr": 2,
+        "same": 2,
+        "a": {"x": 1, "in": {"p": 1, "q": 1}},
+        "b": {"x": 5, "in": {"p": 1, "q": 1}},
+        "c": {"x": 1, "in": {"p": 7, "q": 1}},
+        "flag": True,
+        "pair": (1, 2),
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("../c.yaml", "relative path"),
+        ("c.ini", "must end in"),
+        ("list.yaml", "mapping"),
+        ("bad.json", "line 1"),
+    ],
+)
+def test_bad_config_files_are_refused(tmp_path, name, message):
+    (tmp_path / "list.yaml").write_text("- 1")
+    (tmp_path / "bad.json").write_text("{")
+    with pytest.raises(ValueError, match=message):
+        Command("t", folder=tmp_path, config_file=name)
+
+
+def test_the_users_own_config_file_is_never_overwritten(tmp_path):
+    with pytest.raises(ValueError, match="a folder for each trial"):
+        Command("t", folder=tmp_path, config_file="c.yaml").write_config({"lr": 1}, tmp_path)
 
 
 def test_the_package_loads_nothing_heavy():
