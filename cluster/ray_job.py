@@ -8,10 +8,12 @@ from typing import Any
 from schuss.cluster.errors import ClusterError, NoSuchJob
 from schuss.cluster.job import INTERRUPTED, Standing, exit_status_of, wait_for_end
 from schuss.cluster.parcel import Parcel, archive, digest, entrypoint, job_name
+from schuss.cluster.project_id import ProjectId
 from schuss.cluster.ray_api import RayApi
 
 LARGEST_PARCEL = 100 * 10**6  # the dashboard takes no larger request
 _PRIVATE = "private-files"
+_PROJECT = "schuss.project"
 _STUDY, _STORAGE, _NUMBER = "schuss.study", "schuss.storage", "schuss.number"
 _STANDINGS = {
     "PENDING": Standing("is starting"),
@@ -35,33 +37,41 @@ class RayJob:
         return self._metadata[_STORAGE]
 
     @classmethod
-    def latest(cls, api: RayApi, study: str) -> "RayJob":
-        jobs = [job for job in api.ask("GET", "jobs/") if _is_submission_of(job, study)]
-        if not jobs:
-            raise NoSuchJob(f"the cluster at {api.address} has no job of {study}")
-        job = max(jobs, key=lambda job: int(job["metadata"][_NUMBER]))
-        return cls(api, job["submission_id"], job["metadata"])
+    def latest(cls, api: RayApi, study: str, project: ProjectId | None = None) -> "RayJob":
+        """Return the last job of a study. Those that other projects submitted under its name do not count."""
+        for job in cls._all(api, study):
+            if project is None or _PROJECT not in job._metadata or project.matches([job._metadata[_PROJECT]]):
+                return job
+        raise NoSuchJob(f"the cluster at {api.address} has no job of {study}")
 
     @classmethod
-    def submit(cls, api: RayApi, study: str, storage: str, parcel: Parcel) -> tuple["RayJob", bool]:
-        """Returns the study's job, and whether it is new rather than one that was running already."""
-        number = 1
+    def _all(cls, api: RayApi, study: str) -> list["RayJob"]:
+        """Return the jobs with this study's name, the last one first."""
+        jobs = [job for job in api.ask("GET", "jobs/") if _is_submission_of(job, study)]
+        jobs.sort(key=lambda job: -int(job["metadata"][_NUMBER]))
+        return [cls(api, job["submission_id"], job["metadata"]) for job in jobs]
+
+    @classmethod
+    def submit(
+        cls, api: RayApi, study: str, storage: str, parcel: Parcel, project: ProjectId | None = None
+    ) -> tuple["RayJob", bool]:
+        """Return the study's job, and whether it is new rather than one that was running already."""
         with suppress(NoSuchJob):
-            last = cls.latest(api, study)
-            if last.standing().exit_status is None:
+            if (last := cls.latest(api, study, project)).standing().exit_status is None:
                 return last, False
-            number += int(last._metadata[_NUMBER])
+        number = 1 + max((int(job._metadata[_NUMBER]) for job in cls._all(api, study)), default=0)
+        metadata = {_STUDY: study, _STORAGE: storage, _NUMBER: str(number)}
         # Two who submit at once choose the same name, and Ray takes only one.
         job = cls(
             api,
             f"schuss-{job_name(study)}-{number}",
-            {_STUDY: study, _STORAGE: storage, _NUMBER: str(number)},
+            metadata | ({_PROJECT: str(project)} if project else {}),
         )
         try:
             job._start(parcel)
         except ClusterError:
             with suppress(NoSuchJob):
-                if (rival := cls.latest(api, study)).name == job.name:
+                if (rival := cls.latest(api, study, project)).name == job.name:
                     return rival, False
             raise
         return job, True

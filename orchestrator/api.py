@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from schuss.orchestrator.launching.reading import Found, find
-from schuss.orchestrator.model.history import History, Trial
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.review import downloading, selection, tables, winner
 from schuss.orchestrator.study.loading import StudyFile
 
@@ -31,11 +32,11 @@ class Study:
         self._file = StudyFile.load(Path(path), _as_overrides(overrides))
         self._has_run = False
 
-    def run(self, fresh: bool = False, quiet: bool = False) -> Self:
+    def run(self, fresh: bool = False, quiet: bool = False, keep_results: bool = False) -> Self:
         """Runs, resumes or extends the study, on the Ray that this process has joined if there is one."""
         from schuss.orchestrator.execution.run import run_study
 
-        run_study(self._file, fresh, quiet)
+        run_study(self._file, fresh, quiet, keep_results)
         self._has_run = True
         return self
 
@@ -92,11 +93,15 @@ class Study:
 
     def best(self) -> dict[str, Any]:
         """What `schuss best --json` prints."""
-        return winner.best_as_row(self._find().history)
+        found = self._find()
+        return winner.best_as_row(found.history, found.address)
 
     def download(self, folder: str | PathLike[str], trial: int | None = None) -> Path:
         """Copies a trial's artifacts, by default the best one's, to a new folder, and returns that."""
-        return downloading.download_artifacts(self._find(), trial, Path(folder))
+        found = self._find()
+        return downloading.download_trial(
+            found.history, found.files, trial, Path(folder), logging.getLogger("schuss").warning
+        )
 
     def add(self, config: dict[str, Any]) -> dict[str, Any]:
         """Queues a config as `schuss add` does, and returns it whole."""

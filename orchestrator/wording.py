@@ -10,6 +10,7 @@ _SOURCES = {
     "start": "listed under start",
     "added": "added by hand",
     "confirm": "a rerun on a fresh seed",
+    "recheck": "an earlier leader, run again after a change to the code",
     "hint": "a guess or an earlier study",
     "opening": "spreads the first trials",
     "leftover": "not yet tried",

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from schuss.cluster.errors import ClusterError, NoSuchJob
 from schuss.cluster.job import INTERRUPTED, POLL_SECONDS, Standing, exit_status_of
@@ -13,6 +14,7 @@ from schuss.cluster.k8s.manifests import CONTAINER, INSTANCE, MANAGER, QUEUE, RO
 from schuss.cluster.k8s.patching import patched
 from schuss.cluster.k8s.troubles import event_troubles, pod_troubles
 from schuss.cluster.parcel import job_name
+from schuss.cluster.project_id import ProjectId
 
 OPERATOR_SECONDS = 30  # it takes up a new RayJob within a second or two
 _DELETION_SECONDS = 120
@@ -38,8 +40,8 @@ class KubeJob:
         return self._ray_job["metadata"]["annotations"][STORAGE]
 
     @classmethod
-    def latest(cls, api: KubeApi, study: str) -> "KubeJob":
-        ray_job = api.get("RayJob", job_name(study))
+    def latest(cls, api: KubeApi, study: str, project: ProjectId | None = None) -> "KubeJob":
+        ray_job = api.get("RayJob", job_name(_free_name(api, study, project)))
         if ray_job is None:
             raise NoSuchJob(f"namespace {api.namespace} has no RayJob of {study}")
         return cls(api, _ours(ray_job))
@@ -47,6 +49,7 @@ class KubeJob:
     @classmethod
     def launch(cls, api: KubeApi, launch: Launch) -> tuple["KubeJob", bool]:
         """Returns the study's job, and whether it is new rather than one that was running already."""
+        launch = replace(launch, study=_free_name(api, launch.study, launch.project))
         ray_job, *belongings = launch.manifests()
         last = None
         with suppress(NoSuchJob):
@@ -177,6 +180,18 @@ def _rehearse(api: KubeApi, launch: Launch, objects: list[Manifest]) -> None:
         except Refusal as refusal:
             if not isinstance(refusal, Denied) and "exceeded quota" not in str(refusal):  # room may come
                 raise
+
+
+def _free_name(api: KubeApi, study: str, project: ProjectId | None) -> str:
+    """Return the name that a study's RayJob is made from, which has a suffix if another project has the plain one."""
+    if project is None:
+        return study
+    plain = api.get("RayJob", job_name(study)) or {"metadata": {}}
+    owner = plain["metadata"].get("annotations", {}).get(manifests.PROJECT)
+    is_taken = owner is not None and not project.matches([owner])
+    return (
+        project.own_name(study) if is_taken or api.get("RayJob", job_name(project.own_name(study))) else study
+    )
 
 
 def _ours(ray_job: Manifest) -> Manifest:

@@ -17,13 +17,14 @@ from schuss.cluster.k8s.options import KubernetesOptions
 from schuss.cluster.k8s.patching import patched
 from schuss.cluster.k8s.sizing import OBJECT_STORE_BYTES, Demand
 from schuss.cluster.parcel import Parcel, archive, digest, entrypoint, job_name
+from schuss.cluster.project_id import ProjectId
 
 Manifest = dict[str, Any]
 
 LARGEST_PARCEL = 10**6  # a ConfigMap holds one MiB
 MANAGER, INSTANCE, ROLE = (f"app.kubernetes.io/{key}" for key in ("managed-by", "instance", "component"))
 QUEUE = "kueue.x-k8s.io/queue-name"
-STORAGE = "schuss/storage"
+STORAGE, PROJECT = "schuss/storage", "schuss/project"
 CONTAINER = "ray"
 ERRAND_SECONDS = 600
 PID_FILE = "/tmp/schuss-driver.pid"
@@ -41,6 +42,7 @@ class Launch:
     demand: Demand
     options: KubernetesOptions
     parcel: Parcel
+    project: ProjectId | None = None
 
     @property
     def name(self) -> str:
@@ -82,8 +84,9 @@ class Launch:
             cluster |= {"enableInTreeAutoscaling": True, "autoscalerOptions": {"version": "v2"}}
         submitter = {"spec": {"containers": [_container(cpu="500m", memory="1Gi")]}}
         labels = self._labels | ({QUEUE: options.queue} if options.queue else {})
+        annotations = {STORAGE: self.storage} | ({PROJECT: str(self.project)} if self.project else {})
         return {
-            "metadata": {"name": self.name, "labels": labels, "annotations": {STORAGE: self.storage}},
+            "metadata": {"name": self.name, "labels": labels, "annotations": annotations},
             "spec": {
                 "entrypoint": entrypoint(_PRIVATE),
                 "runtimeEnvYAML": json.dumps({"working_dir": f"file://{_CODE}/{self._archive_name}"}),

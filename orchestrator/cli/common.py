@@ -19,6 +19,10 @@ Overrides = Annotated[
         "--set", metavar="KEY=VALUE", help="Overrides a key of the file, such as space.lr.high=0.3."
     ),
 ]
+KeepResults = Annotated[
+    bool,
+    typer.Option("--keep-results", help="Say that a change to the code does not affect the stored values."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print strict JSON.")]
 
 

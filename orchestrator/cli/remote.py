@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from schuss.orchestrator.cli.common import Overrides, StudyPath, command_for, load, say
+from schuss.orchestrator.cli.common import KeepResults, Overrides, StudyPath, command_for, load, say
 from schuss.orchestrator.errors import InputError, Interrupted, plain_errors
 from schuss.orchestrator.wording import printable
 
@@ -40,6 +40,7 @@ def submit(
     address: Address = None,
     overrides: Overrides = None,
     fresh: Fresh = False,
+    keep_results: KeepResults = False,
     wait: Wait = True,
     credentials: Credentials = True,
 ) -> None:
@@ -52,7 +53,7 @@ def submit(
     if not address:
         raise InputError("give the cluster's address: --address http://HEAD:8265, or RAY_API_SERVER_ADDRESS")
     with plain_errors():
-        _see_off(study, Sender(study, say, fresh, credentials).submit(address), wait)
+        _see_off(study, Sender(study, say, fresh, credentials, keep_results).submit(address), wait)
 
 
 @k8s.command()
@@ -63,6 +64,7 @@ def launch(
     namespace: Namespace = None,
     overrides: Overrides = None,
     fresh: Fresh = False,
+    keep_results: KeepResults = False,
     wait: Wait = True,
     credentials: Credentials = True,
 ) -> None:
@@ -71,7 +73,11 @@ def launch(
 
     study = load(file, overrides)
     with plain_errors():
-        _see_off(study, Sender(study, say, fresh, credentials).launch(image, context, namespace), wait)
+        _see_off(
+            study,
+            Sender(study, say, fresh, credentials, keep_results).launch(image, context, namespace),
+            wait,
+        )
 
 
 @k8s.command()

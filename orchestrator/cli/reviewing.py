@@ -58,17 +58,36 @@ def best(
     overrides: Overrides = None,
     as_json: AsJson = False,
     download: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Also copy its artifacts to this new folder.")
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Also copy its checkpoint and other files to this new folder."),
     ] = None,
 ) -> None:
     """Show the best trial, with its config ready to reuse."""
     from schuss.orchestrator.review import downloading, tables, winner
 
     found = _find(file, overrides)
-    history = found.history
-    print(tables.as_json(winner.best_as_row(history)) if as_json else winner.best_as_text(history))
+    history, address = found.history, found.address
+    print(
+        tables.as_json(winner.best_as_row(history, address))
+        if as_json
+        else winner.best_as_text(history, address)
+    )
     if download:
-        downloading.download_artifacts(found, None, download)
+        downloading.download_trial(history, found.files, None, download, say)
+
+
+@app.command()
+def download(
+    file: StudyPath,
+    folder: Annotated[Path, typer.Argument(help="A new folder.", show_default=False)],
+    overrides: Overrides = None,
+    trial: Annotated[int | None, typer.Option(min=0, metavar="N", help="Default: the best trial.")] = None,
+) -> None:
+    """Copy a trial's checkpoint, artifacts and other files to a new folder."""
+    from schuss.orchestrator.review.downloading import download_trial
+
+    found = _find(file, overrides)
+    print(download_trial(found.history, found.files, trial, folder, say))
 
 
 @app.command()

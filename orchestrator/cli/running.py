@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from schuss.orchestrator.cli.common import Overrides, StudyPath, command_for, load, say
+from schuss.orchestrator.cli.common import KeepResults, Overrides, StudyPath, command_for, load, say
 from schuss.orchestrator.wording import config_line, printable
 
 app = typer.Typer()
@@ -20,6 +20,7 @@ def run(
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Start over, and set the stored study aside.")
     ] = False,
+    keep_results: KeepResults = False,
 ) -> None:
     """Run a study. The same command resumes it, and a larger budget extends it."""
     from schuss.orchestrator.execution.run import run_study
@@ -27,7 +28,7 @@ def run(
     from schuss.orchestrator.tracking.target import Target
 
     study = load(file, overrides)
-    print(best_as_text(run_study(study, fresh)), flush=True)
+    print(best_as_text(run_study(study, fresh, keep_results=keep_results), study.storage.address), flush=True)
     target = Target.of(study)
     say(f"Review it with: {command_for(study, 'ui')}" if target.store else f"Review it in MLflow at {target}")
 

@@ -20,6 +20,11 @@ def add_config(study: StudyFile, found: Found, values: Mapping[str, Any]) -> dic
     fill = np.full(len(study.space.parameters), 0.5)
     if history.best:
         fill = np.nan_to_num(study.space.encode(study.restore(history.best.config))[0], nan=0.5)
+    if (epochs := study.settings.epochs) and values.get("epochs", epochs) != epochs:
+        raise InputError(
+            f"every trial of this study trains for {epochs} epochs, so epochs={values['epochs']} cannot be added. "
+            "To compare lengths, make epochs a parameter in a new study."
+        )
     try:
         config = study.complete(
             {key: value for key, value in values.items() if key != "epochs" or not study.settings.epochs},

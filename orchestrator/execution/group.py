@@ -12,7 +12,7 @@ from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from schuss.orchestrator.execution.host import Plan
-from schuss.orchestrator.execution.member import Briefing, serve_as_member
+from schuss.orchestrator.execution.member import GroupConfig, serve_as_member
 from schuss.orchestrator.model.messages import Assignment, Batch, Outcome
 
 _WATCH_SECONDS = 0.5
@@ -49,8 +49,8 @@ class Group:
         self._news = self._mailbox.get.remote("news")
         self._owes_reply = False
         self._failure = "its workers ended without a word"
-        briefing = Briefing(plan, assignment, self._mailbox)
-        self._training = threading.Thread(target=self._train, args=[briefing], daemon=True)
+        config = GroupConfig(plan, assignment, self._mailbox, uuid.uuid4().hex[:12])
+        self._training = threading.Thread(target=self._train, args=[config], daemon=True)
         self._training.start()
 
     def answer(self, value: Any) -> None:
@@ -88,7 +88,7 @@ class Group:
         elif "error" in notes:
             outcome.error = notes["error"]
 
-    def _train(self, briefing: Briefing) -> None:
+    def _train(self, config: GroupConfig) -> None:
         from ray.train.torch import TorchConfig
         from ray.train.v2.api.config import RunConfig, ScalingConfig
         from ray.train.v2.torch.torch_trainer import TorchTrainer
@@ -99,7 +99,7 @@ class Group:
             try:
                 TorchTrainer(
                     serve_as_member,
-                    train_loop_config={"briefing": briefing},
+                    train_loop_config={"config": config},
                     # NCCL refuses two workers on one GPU.
                     torch_config=TorchConfig(backend="nccl" if plan.gpus >= 1 else "gloo"),
                     scaling_config=ScalingConfig(

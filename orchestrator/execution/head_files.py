@@ -27,11 +27,13 @@ class _FileServer:
 
     def write(self, path: Path, offset: int, data: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if not offset:
+            path.unlink(missing_ok=True)  # it may be one of several names of a file
         with path.open("ab" if offset else "wb") as file:
             file.write(data)
 
-    def remove(self, root: Path, folder: str) -> None:
-        LocalFiles(root).remove(folder)
+    def change(self, root: Path, method: str, *arguments: Any) -> None:
+        getattr(LocalFiles(root), method)(*arguments)
 
 
 def start_file_server() -> Any:
@@ -49,8 +51,8 @@ class HeadFiles(Files):
     def names(self, folder: str) -> list[str]:
         return ray.get(self._server.names.remote(self.root, folder))
 
-    def shippable(self, storage: Path) -> list[str]:
-        return ray.get(self._server.shippable.remote(self.root, storage))
+    def shippable(self, folder: Path, storage: Path) -> list[str]:
+        return ray.get(self._server.shippable.remote(folder, storage))
 
     def has_same(self, key: str, local: Path) -> bool:
         """Compares the first chunk, which is all of any source file."""
@@ -73,5 +75,11 @@ class HeadFiles(Files):
                 ray.get(self._server.write.remote(self.root / key, offset, data))
                 is_whole = len(data) < _CHUNK_BYTES
 
+    def copy(self, key: str, new_key: str) -> None:
+        ray.get(self._server.change.remote(self.root, "copy", key, new_key))
+
+    def delete(self, keys: list[str]) -> None:
+        ray.get(self._server.change.remote(self.root, "delete", keys))
+
     def remove(self, folder: str) -> None:
-        ray.get(self._server.remove.remote(self.root, folder))
+        ray.get(self._server.change.remote(self.root, "remove", folder))

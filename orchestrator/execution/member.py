@@ -1,97 +1,131 @@
 """One worker of a trial that has several. It runs in a Ray Train worker, in the trial's process group.
 
 Such a process serves one trial only, so the user's code runs right in it, where Ray Train's own
-helpers work. The first worker has the supervisor, in a thread. What the others report is dropped.
+helpers work. Its supervisor is a thread. What any worker but the first reports is dropped.
 """
 
 import faulthandler
 import os
-import shutil
-import tempfile
+import signal
 import threading
 import time
 import uuid
 from dataclasses import dataclass, replace
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NoReturn
 
+import psutil
 import ray
+from filelock import FileLock
 
 from schuss.orchestrator.execution.host import Host, Plan
+from schuss.orchestrator.hooks import client
 from schuss.orchestrator.hooks.ray_tune import stand_in_for_train
-from schuss.orchestrator.model.messages import Assignment, Call, Outcome, Question, Start, TimeLeft
+from schuss.orchestrator.model.messages import Assignment, Outcome, TimeLeft
 from schuss.orchestrator.storage.files import CHECKPOINTS, trial_key
-from schuss.orchestrator.worker.family import MARK, end_marked, memory_of
+from schuss.orchestrator.worker import process_tree, runner
 from schuss.orchestrator.worker.folder import TrialFolder
-from schuss.orchestrator.worker.runner import Runner
+from schuss.orchestrator.worker.scratch import scratch_folder
 from schuss.orchestrator.worker.supervisor import Supervisor
+from schuss.orchestrator.worker.working_folder import WorkingFolder
 
 _LINGER_SECONDS = 10.0  # for the others to finish what follows their last report
 
 
 @dataclass(frozen=True)
-class Briefing:
+class GroupConfig:
+    """What each worker of the trial is given."""
+
     plan: Plan
     assignment: Assignment
     mailbox: Any
+    token: str  # of this attempt
 
     def __repr__(self) -> str:  # Ray Train logs its config
         return f"trial {self.assignment.number}"
 
 
 class _OwnProcess:
-    """The supervisor's handle on a runner in its own process."""
+    """The supervisor's handle on a trial that runs in its own process."""
 
-    def __init__(self, channel: Connection) -> None:
-        self.send = channel.send
-        self._channel = channel
+    def __init__(self) -> None:
+        self.exit_channel, self._exit = Pipe(duplex=False)
 
-    def receive(self, timeout: float) -> Any:
-        return self._channel.recv() if self._channel.poll(timeout) else None
+    def launch(self) -> None:
+        """It is already running."""
 
-    def memory(self, exact: bool = False) -> int:
-        return memory_of(os.getpid(), exact)
+    def preload(self, modules: list[str]) -> None:
+        """No later trial runs here."""
+
+    def exit_status(self) -> int:
+        return self.exit_channel.recv()
+
+    def processes(self) -> list[psutil.Process]:
+        return [psutil.Process(), *process_tree.descendants(os.getpid())]
 
     def log_stack(self) -> None:
         faulthandler.dump_traceback(2)
 
-    def end(self) -> None:
-        end_marked(os.environ[MARK])
+    def kill(self) -> None:
+        """End the trial's children. This process must first pass the outcome on."""
+        _kill_children()
+        self._exit.send(0)
 
 
-def serve_as_member(config: dict[str, Briefing]) -> None:
+def serve_as_member(train_loop_config: dict[str, GroupConfig]) -> None:
+    """Run one worker's part of the trial. This is the training function that Ray Train calls."""
     import torch
     import torch.distributed as dist
     from ray.train.torch import get_device
 
-    plan, assignment, mailbox = vars(config["briefing"]).values()
-    host, rank = Host(plan), dist.get_rank()
-    os.environ.update(host.environment(), **{MARK: uuid.uuid4().hex})
-    os.chdir(host.code_folder)
+    config = train_loop_config["config"]
+    plan, assignment, mailbox = config.plan, config.assignment, config.mailbox
+    host, rank, process = Host(plan), dist.get_rank(), _OwnProcess()
+    host.task = replace(host.task, reuse_process=False)
+    os.environ.update(host.environment(), **{process_tree.MARK: uuid.uuid4().hex})
     if plan.gpus and torch.cuda.is_available():
         torch.cuda.set_device(get_device())
-    folder, start = host.open(assignment) if rank == 0 else (None, host.place(epoch=0))
+    working = _working_folder(host, config.token)
+    folder, checkpoint = host.open(assignment) if rank == 0 else (TrialFolder(host.scratch / "trial"), None)
     places: list[Any] = [None] * plan.workers
-    dist.all_gather_object(places, (start, ray.get_runtime_context().get_node_id()))
-    start = replace(places[0][0], others=[(other.node, other.gpus) for other, _ in places[1:]])
-    ray.get(mailbox.note.remote("nodes", [node for _, node in places]))
+    dist.all_gather_object(
+        places, (host.place(checkpoint), checkpoint, ray.get_runtime_context().get_node_id())
+    )
+    start = replace(places[0][0], others=[(other.node, other.gpus) for other, *_ in places[1:]])
+    ray.get(mailbox.note.remote("nodes", [node for *_, node in places]))
 
-    ours, theirs = Pipe()
-    ours.send(host.task)
-    if folder:
-        supervisor = Supervisor(host.task, plan.limits, assignment, folder, _OwnProcess(ours), start)
-        threading.Thread(target=_lead, args=[supervisor, mailbox], daemon=True).start()
-    else:
-        threading.Thread(target=_follow, args=[config["briefing"], start, rank, ours], daemon=True).start()
-    runner = Runner(theirs)
-    stand_in_for_train(lambda: runner.reporter)
-    runner.serve_one()
+    checkpoint = places[0][1]
+    if rank:
+        folder.open(recorded=0, is_new=True)
+        if checkpoint is not None:
+            key = f"{trial_key(assignment.number)}/{CHECKPOINTS}/{checkpoint}"
+            plan.storage.download_folder(key, folder.working_checkpoint)
+        assignment = replace(assignment, milestones=(), time_left=TimeLeft())
+    attempt = replace(host.attempt(assignment, working, folder, checkpoint, process), is_leader=rank == 0)
+    supervisor = Supervisor(attempt, start)
+    dist.all_gather_object(
+        places, None
+    )  # by now the first worker has put back the outputs of earlier attempts
+    supervisor.start()
+    threading.Thread(target=_follow if rank else _lead, args=[supervisor, mailbox, rank], daemon=True).start()
+    stand_in_for_train()
+    runner.serve(attempt.socket.address)
+    process.kill()
     threading.Event().wait()  # the other thread ends the process
 
 
-def _lead(supervisor: Supervisor, mailbox: Any) -> None:
+def _working_folder(host: Host, token: str) -> WorkingFolder:
+    """Return the folder that the trial's workers on this machine share, as they would under torchrun."""
+    scratch = scratch_folder(token)
+    working = WorkingFolder(host.project, scratch / "root")
+    with FileLock(scratch / "lock"):
+        if not working.path.exists():
+            working.reset()
+    return working
+
+
+def _lead(supervisor: Supervisor, mailbox: Any, _: int) -> None:
+    client.exclude_thread()
     try:
         while True:
             batch = supervisor.collect()
@@ -102,7 +136,7 @@ def _lead(supervisor: Supervisor, mailbox: Any) -> None:
             if batch.question:
                 supervisor.answer(reply)
         deadline = time.monotonic() + _LINGER_SECONDS * (batch.outcome.state == "completed")
-        while time.monotonic() < deadline and not _have_all_finished(batch.outcome, mailbox):
+        while time.monotonic() < deadline and not _have_all_finished(mailbox):
             time.sleep(0.1)
     except OSError as error:
         ray.get(mailbox.note.remote("error", f"its files cannot be kept: {error}"))
@@ -110,37 +144,31 @@ def _lead(supervisor: Supervisor, mailbox: Any) -> None:
         _leave()
 
 
-def _have_all_finished(outcome: Outcome, mailbox: Any) -> bool:
+def _have_all_finished(mailbox: Any) -> bool:
     notes = ray.get(mailbox.notes.remote())
-    return outcome.cause is not None or all(
-        f"finished {rank}" in notes for rank in range(1, len(notes["nodes"]))
-    )
+    return all(f"finished {rank}" in notes for rank in range(1, len(notes["nodes"])))
 
 
-def _follow(briefing: Briefing, start: Start, rank: int, runner: Connection) -> None:
-    assignment, folder = briefing.assignment, TrialFolder(Path(tempfile.mkdtemp(prefix="schuss-")))
+def _follow(supervisor: Supervisor, mailbox: Any, rank: int) -> None:
+    client.exclude_thread()
     try:
-        folder.open(recorded_epochs=0, is_new=True)
-        if start.epoch:
-            checkpoint = f"{trial_key(assignment.number)}/{CHECKPOINTS}/{start.epoch}"
-            briefing.plan.storage.download_folder(checkpoint, folder.working_checkpoint)
-        number, config, seed = assignment.number, assignment.config, assignment.seed
-        runner.send(Call(number, config, seed, folder.path, start.epoch, TimeLeft(), is_leader=False))
-        while not isinstance(message := runner.recv(), Outcome):
-            if isinstance(message, Question):
-                runner.send(True if message is Question.GO_ON else None)
+        while not (outcome := (batch := supervisor.collect()).outcome):
+            if batch.question:
+                supervisor.answer(None)
     except OSError as error:
-        message = Outcome("failed", error=f"its files cannot be kept: {error}")
-    finally:
-        shutil.rmtree(folder.path, ignore_errors=True)
-    if message.state == "failed":
-        ray.get(briefing.mailbox.note.remote("error", f"worker {rank}: {message.error}"))
+        outcome = Outcome("failed", error=f"its files cannot be kept: {error}")
+    if outcome.state == "failed":
+        ray.get(mailbox.note.remote("error", f"worker {rank}: {outcome.error}"))
         _leave()
-    end_marked(os.environ[MARK])
-    briefing.mailbox.note.remote(f"finished {rank}", True)
+    mailbox.note.remote(f"finished {rank}", True)
+
+
+def _kill_children() -> None:
+    children = [*process_tree.descendants(os.getpid()), *process_tree.marked(os.environ[process_tree.MARK])]
+    process_tree.send_signal(children, signal.SIGKILL)
 
 
 def _leave() -> NoReturn:
-    """Ray Train then ends the other workers, which may be waiting for this one in a collective."""
-    end_marked(os.environ[MARK])
+    """Exit. Ray Train then ends the other workers, which may be waiting for this one in a collective."""
+    _kill_children()
     os._exit(0)

@@ -1,9 +1,11 @@
 """Gathers what the workers must know of a study."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import ray
 
@@ -15,15 +17,17 @@ from schuss.orchestrator.model.messages import Task
 from schuss.orchestrator.storage.files import LocalFiles
 from schuss.orchestrator.study.loading import StudyFile
 from schuss.orchestrator.tracking.target import Target
-from schuss.orchestrator.worker.supervisor import Limits
+from schuss.orchestrator.worker.project import Project
+from schuss.orchestrator.worker.scratch import scratch_folder
+from schuss.trainables.scoring import Scoring
+
+_HASH_SEEDS = 2**32
 
 
 @contextmanager
-def planned(
-    study: StudyFile, target: Target, milestones: frozenset[int], embedded: dict[str, str] | None
-) -> Iterator[Plan]:
-    """`embedded` is None on a cluster, and else holds the variables that trials get back."""
-    settings, storage, token = study.settings, study.storage, uuid.uuid4().hex
+def planned(study: StudyFile, target: Target, seed: int, embedded: dict[str, str] | None) -> Iterator[Plan]:
+    """Yield the plan for one run. `embedded` is None on a cluster, and else the variables that trials get back."""
+    settings, storage, token = study.settings, study.storage, uuid.uuid4().hex[:12]
     server = start_file_server() if embedded is None else None
     is_folder = isinstance(storage.files, LocalFiles)
     for stale in storage.folder.glob(".run-*"):
@@ -32,17 +36,20 @@ def planned(
     marker.touch()
     # A trial that calls Ray itself joins this one, and starts no other.
     for_ray = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, **(embedded or {})}
+    # The order of a set of strings, such as a data set's labels, must be the same in every trial.
+    for_python = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or str(seed % _HASH_SEEDS)}
     try:
         yield Plan(
             token=token,
-            task=_task(study, target, milestones),
-            limits=Limits(settings.timeout, settings.resources.memory),
-            environment={**_tracking_variables(target), **for_ray, **settings.env},
+            name=settings.name,
+            task=task_of(study, target.uri),
+            environment={**_tracking_variables(target), **for_ray, **for_python, **settings.env},
             bundle=bundle_of(settings.resources),
             workers=settings.resources.workers,
-            code_folder=study.folder,
+            project=project_of(study, scratch_folder(token) / "snapshot"),
+            shared=settings.shared,
             code_files=list(study.sources.digests),
-            code=HeadFiles(server, study.folder) if server else None,
+            driver_files=HeadFiles(server, Path(os.sep)) if server else None,
             storage_root=storage.root,
             storage_marker=marker if is_folder else None,
             storage=HeadFiles(server, storage.folder) if server and is_folder else storage.files,
@@ -50,25 +57,42 @@ def planned(
         )
     finally:
         marker.unlink(missing_ok=True)
+        shutil.rmtree(scratch_folder(token), ignore_errors=True)
         if server:
             ray.kill(server)
 
 
-def _task(study: StudyFile, target: Target, milestones: frozenset[int]) -> Task:
+def project_of(study: StudyFile, snapshot: Path) -> Project:
+    """Freeze the study's folder as it is now."""
+    root = study.storage.root
+    ours = [root, *(root / name for name in ("studies", "locks"))]
+    project = Project.scan(
+        study.folder, study.settings.shared, [*study.sources.digests, *study.sources.inputs], ours
+    )
+    project.study_file = study.document.path.name
+    project.freeze(snapshot)
+    return project
+
+
+def task_of(study: StudyFile, tracking_uri: str) -> Task:
     settings, configured = study.settings, {*study.space.parameters, *study.space.constants}
     constrained = {name for rule in study.constraints[1] for name in rule.names} - configured
     return Task(
-        trainable=settings.trainable,
-        command=study.command.words if study.command else None,
-        command_style=settings.command_style,
-        command_uses_mlflow=study.command is not None and "mlflow" in study.sources.imports,
         metric=settings.metric,
+        trainable=settings.trainable,
+        command=study.command,
+        scoring=Scoring(settings.score, settings.mode),
         other_metrics=frozenset({*settings.metrics[1:], *constrained}),
-        mode=settings.mode,
-        score=settings.score,
-        epochs=settings.epochs,
-        tracking_uri=target.uri,
-        milestones=milestones,
+        progress_key=settings.progress.key if settings.progress else None,
+        end_at_epochs=settings.end_at_epochs,
+        metric_pattern=settings.metric_pattern,
+        metric_file=settings.metric_file,
+        reuse_process=settings.is_built_in if settings.reuse_process is None else settings.reuse_process,
+        imports=study.sources.imports,
+        sets_variables=study.sources.sets_variables,
+        timeout=settings.timeout,
+        memory=settings.resources.memory,
+        tracking_uri=tracking_uri,
     )
 
 

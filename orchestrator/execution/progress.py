@@ -9,7 +9,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from schuss.orchestrator.model.history import History, Trial
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.trial import Trial
+from schuss.orchestrator.review.caveats import caveats, position
 from schuss.orchestrator.wording import config_line, duration, number, printable
 
 _REDRAW_SECONDS = 0.5
@@ -44,7 +46,10 @@ class Progress:
             line += ": " + trial.error.partition("\n")[0]
         elif trial.value is not None:
             line += f": {self._history.settings['metric']} {number(trial.value)}"
-            line += f" at epoch {trial.epochs}" * (trial.epochs > 1) + ", the best so far" * is_best
+            line += (
+                f" at {position(self._history, trial.epochs)}" * (trial.epochs > 1)
+                + ", the best so far" * is_best
+            )
         self.notice(line, "red" if trial.error else "green" if is_best else None)
 
     def refresh(self, running: int) -> None:
@@ -72,4 +77,5 @@ class Progress:
             return Group(top)
         line = f"Best {settings['metric']} {number(best.value)} (trial {best.number}): "
         line += config_line(best.config, settings["parameters"])
-        return Group(top, Text(printable(line), no_wrap=True, overflow="ellipsis"))
+        lines = [line, *caveats(history, best)]
+        return Group(top, *(Text(printable(each), no_wrap=True, overflow="ellipsis") for each in lines))

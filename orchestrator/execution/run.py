@@ -10,7 +10,7 @@ from schuss.orchestrator.controller.budget import reason_to_end
 from schuss.orchestrator.errors import Interrupted, SchussError
 from schuss.orchestrator.execution.progress import Progress
 from schuss.orchestrator.execution.ray_session import ray_session
-from schuss.orchestrator.execution.resume import resumed
+from schuss.orchestrator.execution.run_start import resumed
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.review.winner import best_trial
 from schuss.orchestrator.storage import inbox
@@ -21,12 +21,15 @@ from schuss.orchestrator.tracking.client import Tracker
 _INTERRUPTED = "interrupted; the same command goes on from here"
 
 
-def run_study(study: StudyFile, fresh: bool = False, quiet: bool = False) -> History:
+def run_study(
+    study: StudyFile, fresh: bool = False, quiet: bool = False, keep_results: bool = False
+) -> History:
+    """Run, resume or extend a study, and return its history."""
     study.check_code()
     notices: list[str] = []
     with (
         _on_signals(_interrupt),
-        resumed(study, fresh, notices) as recorder,
+        resumed(study, notices.append, fresh, keep_results) as recorder,
         Progress(recorder.history, quiet) as progress,
     ):
         for notice in notices:
@@ -56,7 +59,6 @@ def _search(
     from schuss.orchestrator.execution.capacity import Capacity
     from schuss.orchestrator.execution.coordinator import Coordinator, OutOfTime
     from schuss.orchestrator.execution.plan import planned
-    from schuss.orchestrator.execution.search import Search
     from schuss.orchestrator.execution.tune_loop import run_on_tune
 
     capacity = Capacity(study.settings)
@@ -64,8 +66,7 @@ def _search(
     progress.notice(
         f"Running {study.settings.name}, {capacity.describe()}. It is kept in {study.storage.address}"
     )
-    search = Search(study, recorder.history)
-    coordinator = Coordinator(study, recorder, search, capacity, tracker, progress)
+    coordinator = Coordinator(study, recorder, capacity, tracker, progress)
 
     def halt(*_: object) -> None:
         if isinstance(coordinator.halt, Interrupted):
@@ -73,15 +74,15 @@ def _search(
         coordinator.halt = Interrupted(_INTERRUPTED)
 
     try:
-        with planned(study, tracker.target, search.milestones, embedded) as plan, _on_signals(halt):
+        with planned(study, tracker.target, recorder.history.first_seed, embedded) as plan, _on_signals(halt):
             run_on_tune(coordinator, plan)
     finally:
         coordinator.close()
     if coordinator.halt and not isinstance(coordinator.halt, OutOfTime):
         raise coordinator.halt
-    if coordinator.reason_to_end is None:
+    if coordinator.controller.reason_to_end is None:
         raise SchussError("Ray Tune ended before the study did; the same command goes on")
-    return coordinator.reason_to_end
+    return coordinator.controller.reason_to_end
 
 
 def _conclude(recorder: Recorder, reason: str) -> None:

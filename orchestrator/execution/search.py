@@ -1,26 +1,35 @@
 """The study's searcher and its early stopping, fed from the history in the order that Tune uses."""
 
 import math
-from itertools import accumulate
+from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
 from ray.tune.search import Searcher
 
 from schuss import searchers
-from schuss.orchestrator.model.history import History, Trial
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.wording import flatten
 
 _KINDS = {"gp": "GPSearcher", "tpe": "TPESearcher", "random": "RandomSearcher", "grid": "GridSearcher"}
 _EPOCH, _SECONDS = "\0epoch", "\0seconds"  # no metric has these names
+_LEAST_UNITS, _FINE_UNITS = 4, 64  # a `progress` that ends below the first is rescaled to end at the second
+_FIRST_JUDGED_EPOCH = 2
+_ROUNDING = 1e-9
 
 
-class Search:
-    """Reruns on fresh seeds are none of its business: it neither learns from them nor stops them."""
+class BuiltInSearch:
+    """One of Schuss's own searchers, as the controller's `Search`.
+
+    It neither learns from the reruns of `confirm` nor stops them. Trials of earlier code teach it only as an
+    earlier study does, since their values may have another scale.
+    """
 
     def __init__(self, study: StudyFile, history: History) -> None:
         self._settings = settings = study.settings
-        self._restore = study.restore
+        self._study, self._scoring = study, history.goal.scoring
         self._searcher = getattr(searchers, _KINDS[settings.searcher])(
             study.space,
             metric=settings.metrics,
@@ -31,15 +40,17 @@ class Search:
             cost=_SECONDS if settings.trials is None else None,  # under a count, slow trials cost no more
             **({} if settings.gamma is None else {"gamma": settings.gamma}),
         )
-        stops_early = settings.epochs and settings.early_stopping
-        self._scheduler = self._searcher.scheduler(settings.epochs, time_attr=_EPOCH) if stops_early else None
-        self.milestones = frozenset(self._scheduler.milestones if self._scheduler else ())
-        self._better = min if settings.mode == "min" else max
+        self._full = study.longest_training
+        if settings.progress and settings.progress.max < _LEAST_UNITS:
+            self._full = _FINE_UNITS
+        stops_early = self._full and settings.early_stopping
+        self._scheduler = self._searcher.scheduler(self._full, time_attr=_EPOCH) if stops_early else None
         self._is_space_used_up = self._has_converged = False
         self._scores: dict[int, float] = {}  # of running trials
         for source in history.settings["warm_start"]:
             prior = history.prior_for(source)
             self._searcher.warm_start(prior["trials"], prior["mode"])
+        self._learn_from_earlier_code(history)
         for trial in history.trials.values():
             if not _teaches_nothing(trial):
                 self.add(trial)
@@ -52,49 +63,53 @@ class Search:
         return "further trials are unlikely to pay" if self._has_converged else None
 
     def suggest(self, number: int) -> tuple[dict[str, Any], dict[str, Any]] | None:
-        """A config and why it was chosen, or None if the space is used up."""
         config = self._searcher.suggest(str(number))
         self._is_space_used_up = config == Searcher.FINISHED
         return None if self._is_space_used_up else (config, self._searcher.reason(str(number)))
 
+    def milestones(self, trial: Trial) -> tuple[float, ...]:
+        scale, least = self._scale(trial), 0 if self._settings.progress else _FIRST_JUDGED_EPOCH
+        own = (milestone / scale for milestone in (self._scheduler.milestones if self._scheduler else ()))
+        return tuple(milestone for milestone in own if milestone >= least)
+
     def add(self, trial: Trial) -> None:
         if trial.confirms is not None:
             return
-        values = list(trial.curve_values)
-        if self._settings.score == "best" and values and math.isfinite(values[-1]):
-            values = list(accumulate(values, self._better))
+        name, config = str(trial.number), self._study.restore(trial.config)
         self._scores.pop(trial.number, None)
+        if trial.is_outdated:  # without values, it only keeps its config from being suggested again
+            self._searcher.add_trial(name, config, (), "completed" if trial.end else "running")
+            return
+        values, scale = list(self._scoring.running(trial.curve_values)), self._scale(trial)
         if values and trial.state == "running":
             self._scores[trial.number] = values[-1]
-        curve = zip(trial.curve_epochs, values, strict=True)
+        curve = [(epoch * scale, value) for epoch, value in zip(trial.curve_epochs, values, strict=True)]
         results = self._final_result(trial) if trial.is_scored else None
-        self._searcher.add_trial(str(trial.number), self._restore(trial.config), curve, trial.state, results)
+        self._searcher.add_trial(name, config, curve, trial.state, results)
 
     def rewind(self, trial: Trial) -> None:
-        self._searcher.forget(str(trial.number))
-        self.add(trial)
+        if trial.confirms is None:
+            self._searcher.forget(str(trial.number))
+            self.add(trial)
 
-    def report(self, trial: Trial, epoch: int, value: float) -> bool:
-        """Returns whether the trial should go on."""
-        if trial.confirms is not None or not math.isfinite(value):
-            return math.isfinite(value)
-        if self._settings.score == "best":
-            value = self._scores[trial.number] = self._better(value, self._scores.get(trial.number, value))
-        name, result = (
-            str(trial.number),
-            {self._settings.metric: value, _EPOCH: epoch, "training_iteration": epoch},
-        )
-        if self._scheduler:
+    def report(self, trial: Trial, epoch: float, value: float) -> bool:
+        if self._scoring.replaces(value, self._scores.get(trial.number)):
+            self._scores[trial.number] = value
+        if trial.confirms is not None or not math.isfinite(value := self._scores[trial.number]):
+            return True  # the worker ends a trial that has diverged
+        name, epoch = str(trial.number), round(epoch * self._scale(trial), 9)
+        result = {self._settings.metric: value, _EPOCH: epoch, "training_iteration": epoch}
+        if self._scheduler and trial.rechecks is None and epoch >= self._first_milestone(trial):
             return self._scheduler.on_trial_result(None, SimpleNamespace(trial_id=name), result) != "STOP"
         self._searcher.on_trial_result(name, result)
         return True
 
     def finish(self, trial: Trial) -> None:
+        self._scores.pop(trial.number, None)
         if trial.confirms is not None:
             return
-        self._scores.pop(trial.number, None)
         name = str(trial.number)
-        if _teaches_nothing(trial):
+        if _teaches_nothing(trial) or trial.is_outdated:
             self._searcher.forget(name)
             return
         if trial.state == "stopped":
@@ -102,13 +117,32 @@ class Search:
         self._searcher.on_trial_complete(name, self._final_result(trial), error=trial.state == "failed")
         self._check_convergence()
 
+    def _learn_from_earlier_code(self, history: History) -> None:
+        names = history.settings["parameters"]
+        told = [
+            trial
+            for trial in history.trials.values()
+            if trial.is_outdated and trial.confirms is None and (trial.is_scored or trial.state == "diverged")
+        ]
+        for _, group in groupby(sorted(told, key=lambda trial: trial.age), lambda trial: trial.age):
+            trials = [(flatten(trial.config, names), trial.value) for trial in group]
+            self._searcher.warm_start(trials, self._settings.mode)
+
+    def _scale(self, trial: Trial) -> float:
+        """Return the factor that puts a trial's progress on one scale for all, on which each ends at the same point."""
+        own = self._study.max_progress(trial.config)
+        return self._full / own if self._full and own and own != self._full else 1
+
+    def _first_milestone(self, trial: Trial) -> float:
+        return min(self.milestones(trial), default=math.inf) * self._scale(trial) - _ROUNDING
+
     def _check_convergence(self) -> None:
         if self._settings.until_converged and not self._has_converged:
             self._has_converged = self._searcher.has_converged()
 
     def _final_result(self, trial: Trial) -> dict[str, float]:
-        value = math.nan if trial.value is None else trial.value
-        ours = {_EPOCH: trial.epochs, "training_iteration": trial.epochs, _SECONDS: max(trial.seconds, 1e-3)}
+        value, epoch = math.nan if trial.value is None else trial.value, trial.epochs * self._scale(trial)
+        ours = {_EPOCH: epoch, "training_iteration": epoch, _SECONDS: max(trial.seconds, 1e-3)}
         return {**trial.metrics, **ours, self._settings.metric: value}
 
 

@@ -53,7 +53,12 @@ def _read(study: StudyFile, source: str | Experiment) -> tuple[str, Earlier]:
 
 
 def _from_history(history: History) -> tuple[str, Earlier]:
-    told = (trial for trial in history.trials.values() if trial.is_scored or trial.state == "diverged")
+    age = history.leader.age if history.leader else 0  # other code may have had another scale
+    told = (
+        trial
+        for trial in history.trials.values()
+        if trial.age == age and (trial.is_scored or trial.state == "diverged")
+    )
     names = history.settings["parameters"]
     return history.settings["mode"], [(flatten(trial.config, names), trial.value) for trial in told]
 

@@ -8,6 +8,7 @@ from tempfile import NamedTemporaryFile
 from typing import TYPE_CHECKING, Any
 
 from schuss.cluster.bootstrap import read_orders
+from schuss.cluster.project_id import ProjectId
 from schuss.orchestrator.errors import Interrupted, SchussError
 
 if TYPE_CHECKING:
@@ -27,11 +28,12 @@ def run(orders: dict[str, Any], text: bytes) -> None:
     Path(STUDY_FOLDER).mkdir(exist_ok=True)
     os.chdir(STUDY_FOLDER)
     Path(orders["file"]).write_bytes(text)
+    project = orders["project"] and ProjectId(*orders["project"])
+    study = StudyFile.load(Path(orders["file"]), orders["overrides"], project)
     if orders["fresh"]:
-        start_over_once(StudyFile.load(Path(orders["file"]), orders["overrides"]), orders["fresh"])
-    for line in best_as_text(
-        run_study(StudyFile.load(Path(orders["file"]), orders["overrides"]))
-    ).splitlines():
+        start_over_once(study, orders["fresh"])
+    history = run_study(study, keep_results=orders["keep_results"])
+    for line in best_as_text(history, study.storage.address).splitlines():
         print(RESULT + line, flush=True)
 
 

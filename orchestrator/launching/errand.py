@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from schuss.cluster.bootstrap import read_orders
+from schuss.cluster.project_id import ProjectId
 from schuss.orchestrator.errors import InputError, SchussError
 from schuss.orchestrator.storage.storage import open_storage
 
@@ -41,7 +42,9 @@ def serve(what: str, work: Callable[..., bytes]) -> None:
     orders = read_orders(Path(folder))
     os.environ.update(orders["variables"])
     try:
-        storage = open_storage(orders["storage"], orders["name"], Path.cwd())
+        storage = open_storage(
+            orders["storage"], orders["name"], Path.cwd(), orders["project"] and ProjectId(*orders["project"])
+        )
         sys.stdout.writelines(as_lines(what, work(storage, *words)))
     except (SchussError, ImportError, OSError) as error:
         sys.exit(str(error))

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from schuss.orchestrator.errors import InputError, plain_errors
+from schuss.orchestrator.errors import TooLarge, plain_errors
 from schuss.orchestrator.launching import errand
 from schuss.orchestrator.storage.files import files_under
 from schuss.orchestrator.storage.storage import Storage
 
 _WHAT = "files"
+_TOO_LARGE = b"too large: "
 
 
 class ClusterFiles:
@@ -25,6 +26,8 @@ class ClusterFiles:
     def download_folder(self, folder: str, target: Path) -> None:
         try:
             answer = errand.answer_in(_WHAT, self._run("get", folder, str(self._most_bytes)))
+            if answer.startswith(_TOO_LARGE):
+                raise TooLarge(answer.removeprefix(_TOO_LARGE).decode())
             with zipfile.ZipFile(io.BytesIO(answer)) as packed:
                 # A zip's index is at its end, so one without its beginning still opens.
                 if packed.testzip():
@@ -46,9 +49,12 @@ def _get(storage: Storage, key: str, most_bytes: str) -> bytes:
     ):
         names = files_under(folder)
         if (size := sum((folder / name).stat().st_size for name in names)) > int(most_bytes):
-            raise InputError(
-                f"{storage.address}/{key} holds {size / 1e6:,.0f} MB, and the cluster's log can bring "
-                f"at most {int(most_bytes) / 1e6:g} MB. Copy it from there, or from MLflow."
+            return (
+                _TOO_LARGE
+                + (
+                    f"{storage.address}/{key} holds {size / 1e6:,.0f} MB, and the cluster's log can bring "
+                    f"at most {int(most_bytes) / 1e6:g} MB. Copy it from there, or from MLflow."
+                ).encode()
             )
         for name in names:
             packed.write(folder / name, os.fsencode(name).decode(errors="replace"))

@@ -30,6 +30,7 @@ def pack_study(
     storage: str,
     variables: Mapping[str, str],
     fresh: bool,
+    keep_results: bool,
     largest_file: int,
     say: Callable[[str], None],
     pid_file: str | None = None,
@@ -46,6 +47,7 @@ def pack_study(
         "file": study.document.path.name,
         "overrides": [*study.overrides, f"storage={json.dumps(storage, ensure_ascii=False)}"],
         "fresh": uuid.uuid4().hex if fresh else None,
+        "keep_results": keep_results,
         "pid_file": pid_file,
     }
     wanted = [_requirement(line, study.folder, shipment) for line in study.settings.requirements]
@@ -80,6 +82,7 @@ def _orders(
     file = f"requirements-{digest(hide_credentials(requirements).encode())}.txt"
     orders = own | {
         "name": study.settings.name,
+        "project": study.project,
         "storage": storage,
         "variables": dict(variables),
         "needs": list(map(str, needs)),
@@ -100,6 +103,7 @@ def _schuss() -> dict[str, Path | str]:
     files: dict[str, Path | str] = {
         "schuss/__init__.py": "",
         f"schuss-{own.version}.dist-info/METADATA": "".join(headers),
+        f"schuss-{own.version}.dist-info/entry_points.txt": own.read_text("entry_points.txt") or "",
     }
     for package in _PACKAGES:
         folder = Path(str(resources.files(f"schuss.{package}")))

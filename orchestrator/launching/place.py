@@ -55,11 +55,11 @@ class Place:
             from schuss.cluster.ray_api import RayApi
             from schuss.cluster.ray_job import RayJob
 
-            return RayJob.latest(RayApi(self.address), study.settings.name)
+            return RayJob.latest(RayApi(self.address), study.settings.name, study.project)
         from schuss.cluster.k8s.api import KubeApi
         from schuss.cluster.k8s.kube_job import KubeJob
 
-        return KubeJob.latest(KubeApi(self.context, self.namespace), study.settings.name)
+        return KubeJob.latest(KubeApi(self.context, self.namespace), study.settings.name, study.project)
 
 
 def address_in_environment() -> str | None:

@@ -10,6 +10,7 @@ from schuss.orchestrator.errors import InputError, SchussError
 from schuss.orchestrator.launching.place import Place
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.storage.storage import NoSuchStudy
+from schuss.orchestrator.study.definition import describe
 from schuss.orchestrator.study.loading import StudyFile
 
 if TYPE_CHECKING:
@@ -27,12 +28,13 @@ class Found:
 
     history: History
     files: "Files | ClusterFiles"
+    address: str
     is_running: Callable[[], bool]
     is_on_cluster: bool = False
 
     @classmethod
     def here(cls, study: StudyFile) -> "Found":
-        return cls(study.history(), study.storage.files, study.storage.is_in_use)
+        return cls(study.history(), study.storage.files, study.storage.address, study.storage.is_in_use)
 
 
 def find(study: StudyFile, say: Say) -> Found:
@@ -66,7 +68,14 @@ def _on_cluster(study: StudyFile, place: Place, say: Say) -> Found:
     if not history.run:
         raise NoSuchStudy(f"{study.settings.name} has not begun on the cluster; `schuss status` says why")
     files = file_errand.ClusterFiles(partial(run, file_errand.__name__), job.LARGEST_ANSWER)
-    return Found(history, files, lambda: is_running, is_on_cluster=True)
+    history.present_settings = describe(study)
+    return Found(
+        history,
+        files,
+        f"{job.storage}/studies/{history.run.get('stored_as', study.settings.name)}",
+        lambda: is_running,
+        is_on_cluster=True,
+    )
 
 
 def _run_errand(

@@ -15,6 +15,7 @@ from schuss.orchestrator.launching.credentials import variables_for
 from schuss.orchestrator.launching.packing import pack_study
 from schuss.orchestrator.launching.place import Place
 from schuss.orchestrator.storage.storage import LASTING_ROOT, open_storage
+from schuss.orchestrator.study.identity import remember
 from schuss.orchestrator.study.loading import StudyFile
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Sender:
     say: Callable[[str], None]
     fresh: bool = False
     with_credentials: bool = True
+    keep_results: bool = False
 
     def submit(self, address: str) -> RayJob:
         storage = self.study.settings.storage
@@ -37,7 +39,7 @@ class Sender:
             storage = LASTING_ROOT.as_posix()  # Ray evicts the job's own folder
         api = RayApi(address)
         parcel = self._pack(storage, LARGEST_PARCEL)
-        job, is_new = RayJob.submit(api, self.study.settings.name, storage, parcel)
+        job, is_new = RayJob.submit(api, self.study.settings.name, storage, parcel, self.study.project)
         self._announce(job, is_new, storage, Place(api.address, has_credentials=self.with_credentials))
         return job
 
@@ -62,7 +64,9 @@ class Sender:
             )
         storage = self._storage_on_kubernetes()
         parcel = self._pack(storage, manifests.LARGEST_PARCEL, manifests.PID_FILE)
-        return manifests.Launch(settings.name, image, storage, self._demand(), options, parcel)
+        return manifests.Launch(
+            settings.name, image, storage, self._demand(), options, parcel, self.study.project
+        )
 
     def _storage_on_kubernetes(self) -> str:
         storage = self.study.settings.storage
@@ -85,7 +89,9 @@ class Sender:
         if "://" in storage:
             open_storage(storage, self.study.settings.name, self.study.folder)  # checks only its form
         variables = variables_for(self.study, storage, self.say) if self.with_credentials else {}
-        return pack_study(self.study, storage, variables, self.fresh, limit // 2, self.say, pid_file)
+        return pack_study(
+            self.study, storage, variables, self.fresh, self.keep_results, limit // 2, self.say, pid_file
+        )
 
     def _announce(self, job: "RayJob | KubeJob", is_new: bool, storage: str, place: Place) -> None:
         if not is_new and job.storage != storage:
@@ -94,6 +100,8 @@ class Sender:
                 "give this one another name"
             )
         place.remember(self.study)
+        if self.study.project:
+            remember(self.study.project, self.study.folder)
         if is_new:
             self.say(f"Created the {job}. The study is kept in {where(job)}.")
         elif self.fresh:

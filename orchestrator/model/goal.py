@@ -3,21 +3,22 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.wording import flatten
-
-if TYPE_CHECKING:
-    from schuss.orchestrator.model.history import Trial
+from schuss.trainables.scoring import Scoring
 
 _SIGNS = {"min": 1, "max": -1}
+
+Rank = tuple[tuple[int, bool], float, bool, int]
 
 
 @dataclass(frozen=True)
 class Confirmation:
     """How a trial's config did on fresh seeds. Its own value, being chosen for its luck, is left out."""
 
-    trial: "Trial"
+    trial: Trial
     values: list[float]
     failures: int
     compared: int  # how many configs ran again, this one counted in
@@ -44,6 +45,8 @@ class Confirmation:
 class Goal:
     def __init__(self, settings: dict[str, Any]) -> None:
         self.objectives: list[tuple[str, str]] = [tuple(pair) for pair in settings["objectives"]]
+        self.metric: str = settings["metric"]
+        self.scoring = Scoring(settings["score"], settings["mode"])
         self.sign = _SIGNS[settings["mode"]]
         self._parameters = settings["parameters"]
         self._constraints = []
@@ -52,19 +55,27 @@ class Goal:
 
             self._constraints = [Constraint(text) for text in settings["constraints"]]
 
-    def allows(self, trial: "Trial") -> bool:
+    def allows(self, trial: Trial) -> bool:
         if not self._constraints:
             return True
         config = flatten(trial.config, self._parameters)
         off = [name for name in self._parameters if config.get(name) is None]
         return all(rule.excess(trial.metrics | config, off) <= 0 for rule in self._constraints)
 
-    def rank(self, trial: "Trial") -> tuple[float, bool, int]:
-        """Orders scored trials from the best. A stopped one must beat a completed one, not tie it."""
-        assert trial.value is not None
-        return self.sign * trial.value, trial.state != "completed", trial.number
+    def tier(self, trial: Trial) -> tuple[int, bool]:
+        """Return a key that is the same for trials whose values are comparable, and lower for better ones.
 
-    def front(self, trials: Iterable["Trial"]) -> list["Trial"]:
+        A value from earlier code says little about the present code. Under `score: last`, the value of a
+        trial that was stopped is of an earlier epoch than the others'.
+        """
+        return trial.age, self.scoring.score == "last" and trial.state != "completed"
+
+    def rank(self, trial: Trial) -> Rank:
+        """Return the key that orders scored trials from the best. A completed trial wins a tie."""
+        assert trial.value is not None
+        return self.tier(trial), self.sign * trial.value, trial.state != "completed", trial.number
+
+    def front(self, trials: Iterable[Trial]) -> list[Trial]:
         """Those that no other beats on every objective, best on the first objective first."""
         from schuss.searchers.pareto import front
 
@@ -75,11 +86,15 @@ class Goal:
         ]
         return [ranked[row] for row in front(losses)]
 
-    def confirmations(self, trials: Iterable["Trial"]) -> list[Confirmation]:
+    def confirmations(self, trials: Iterable[Trial]) -> list[Confirmation]:
         """Best first. A config that fails on some seeds comes after those that never do."""
         found = []
         for trial in trials:
-            ended = [rerun for rerun in trial.reruns if rerun.end and rerun.end.get("cause") != "lost"]
+            ended = [
+                rerun
+                for rerun in trial.reruns
+                if rerun.end and rerun.end.get("cause") != "lost" and rerun.age == trial.age
+            ]
             if values := [rerun.value for rerun in ended if rerun.value is not None]:
                 found.append((trial, values, len(ended) - len(values)))
         return sorted(

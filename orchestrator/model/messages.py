@@ -1,14 +1,26 @@
-"""What the driver, a worker and its runner tell each other."""
+"""The messages between the controller and the supervisor of a trial."""
 
 import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-# Why a trial ended, where the driver acts on more than its state.
+from schuss.orchestrator.command import Command
+from schuss.orchestrator.hooks.protocol import Source
+from schuss.trainables.scoring import Scoring
+
+# Why a trial ended, where the controller acts on more than its state.
 Cause = Literal[
-    "early stopping", "time budget", "extra reports", "no metric", "import", "disk", "lost", "memory"
+    "early stopping",
+    "time budget",
+    "diverged",
+    "no metric",
+    "no end",
+    "import",
+    "disk",
+    "shared file",
+    "lost",
+    "memory",
 ]
 
 
@@ -16,28 +28,42 @@ Cause = Literal[
 class Task:
     """What every trial of a study does."""
 
-    trainable: str | None
-    command: list[str] | None
-    command_style: str
-    command_uses_mlflow: bool
     metric: str
-    other_metrics: frozenset[str]  # that further objectives and the constraints need
-    mode: str
-    score: str
-    epochs: int | None
-    tracking_uri: str = field(repr=False)  # empty where a worker cannot reach it
-    milestones: frozenset[int]  # the epochs at which early stopping decides
+    trainable: str | None = None
+    command: Command | None = None
+    scoring: Scoring = field(default_factory=Scoring)
+    other_metrics: frozenset[str] = frozenset()  # that further objectives and the constraints need
+    progress_key: str | None = None
+    end_at_epochs: bool = False
+    metric_pattern: str | None = None
+    metric_file: str | None = None
+    reuse_process: bool = False
+    imports: frozenset[str] = frozenset()  # the top-level names of all that the user's code imports
+    sets_variables: bool = False  # whether the user's code changes environment variables anywhere
+    timeout: float | None = None
+    memory: int | None = None
+    tracking_uri: str = field(default="", repr=False)  # empty where a worker cannot reach the tracker
 
 
 @dataclass(frozen=True)
 class TimeLeft:
-    """Of the study's budget, whose clock starts only with the call of its first trial."""
+    """What is left of the study's time budget, whose clock starts only with its first trial."""
 
     seconds: float = math.inf
     deadline: float = math.inf  # a Unix time, once that clock runs
 
     def ends(self, called: float) -> float:
+        """Return the Unix time at which a trial that began at `called` must stop."""
         return min(self.deadline, called + self.seconds)
+
+
+class Report(NamedTuple):
+    """Metrics that a trial gave at one moment."""
+
+    number: int  # counts a trial's reports from 1; values that are added to a report repeat its number
+    epoch: float  # the trial's progress
+    time: float
+    metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -45,40 +71,20 @@ class Assignment:
     """One attempt at one trial."""
 
     number: int
-    config: dict[str, Any]
-    seed: int
-    is_new: bool
-    recorded_epochs: int  # a later checkpoint would leave a gap in the curve
-    improvements: list[tuple[int, float]]  # each epoch that was its best so far, with the value
-    time_left: TimeLeft
-    batch_seconds: float  # how long a report may wait for others to travel with
-
-
-@dataclass(frozen=True)
-class Call:
-    """An assignment as the runner gets it."""
-
-    number: int
-    config: dict[str, Any]
-    seed: int
-    folder: Path
-    epoch: int  # of the checkpoint to go on from
-    time_left: TimeLeft
-    is_leader: bool = True  # the one worker of a trial whose files are kept
-
-
-class Called(NamedTuple):
-    """The code is loaded, and the trial's clock starts."""
-
-
-class Report(NamedTuple):
-    epoch: int
-    time: float
-    metrics: dict[str, float]
+    config: dict
+    seed: int = 0
+    import_seed: int = 0
+    is_new: bool = True  # whether files that lie under this trial's number must be removed
+    recorded: list[Report] = field(default_factory=list)  # with only the metric and the progress key
+    max_progress: float | None = None
+    milestones: tuple[float, ...] = ()  # the progress at which early stopping judges this trial
+    source: Source | None = None  # where the last trial that completed gave the metric
+    time_left: TimeLeft = TimeLeft()
+    batch_seconds: float = 1.0  # how long a report may wait for others to travel with
 
 
 class Question(Enum):
-    """The runner waits for the answer."""
+    """Something that the trial waits to be told."""
 
     GO_ON = auto()  # a bool
     RUN_ID = auto()  # the id of the trial's MLflow run, or None if MLflow cannot be reached
@@ -86,17 +92,27 @@ class Question(Enum):
 
 @dataclass
 class Outcome:
+    """How an attempt ended. A checkpoint is named by the number of the report that it belongs to."""
+
     state: str
     cause: Cause | None = None
     error: str | None = None
-    checkpoint: int | None = None  # the epoch of the one that is kept
+    source: Source | None = None
+    checkpoint: int | None = None  # of the scored report, or the nearest one
+    checkpoint_epoch: float | None = None
+    last_checkpoint: int | None = None  # a later one that is kept as well
+    spare_checkpoints: list[int] = field(default_factory=list)  # needed only until the end is recorded
+    artifacts: int | None = None  # how many files it left under SCHUSS_ARTIFACTS, if any
+    outputs: dict[str, int] = field(default_factory=dict)  # how many files each folder of outputs holds
+    output_digests: dict[str, str] = field(default_factory=dict)  # of the largest outputs, by path
     usage: dict[str, float] = field(default_factory=dict)
-    is_clean: bool = False  # whether the process is fit for another trial
 
 
 @dataclass(frozen=True)
 class Start:
-    epoch: int
+    """Where an attempt runs, and how many of the trial's recorded reports it goes on from."""
+
+    reports: int
     node: str
     gpus: list[str]
     others: list[tuple[str, list[str]]] = field(default_factory=list)  # the same of its further workers
@@ -104,9 +120,10 @@ class Start:
 
 @dataclass
 class Batch:
-    """All that happened in a trial since the driver last heard of it."""
+    """All that happened in a trial since the controller last heard of it, in the order of the fields."""
 
     start: Start | None = None
+    rewind: int | None = None  # how many reports still stand, if the trial takes some back
     reports: list[Report] = field(default_factory=list)
     question: Question | None = None
     outcome: Outcome | None = None

@@ -142,7 +142,7 @@ def _luck(findings: Findings, noise: float) -> Iterator[Advice]:
                 f"scatter by {noise:.2g}. Take the cheapest, or confirm on more seeds.",
             )
         return
-    ranked = [trial for trial in history.ranked() if trial.state == "completed" or trial is history.best]
+    ranked = [trial for trial in history.contenders() if trial.state == "completed" or trial is history.best]
     gaps_to_best = [abs((trial.value or 0) - (ranked[0].value or 0)) for trial in ranked]
     # The noise of a difference is √2 times that of one value.
     if (close := sum(gap < 2**0.5 * noise for gap in gaps_to_best)) > 1:

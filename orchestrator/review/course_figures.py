@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.lines import Line2D
 
-from schuss.orchestrator.model.history import Trial
+from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.review import canvas
 from schuss.orchestrator.review.canvas import COLOURS, FAINT, GOLD, INK, Canvas, ValueAxis, label, mark
 from schuss.orchestrator.review.findings import Findings
@@ -29,13 +29,14 @@ def kind_of(trial: Trial, findings: Findings) -> str:
 def progress(findings: Findings) -> Canvas | None:
     history, settings = findings.history, findings.history.settings
     ended = sorted(
-        (trial for trial in history.trials.values() if trial.end), key=lambda trial: trial.revision
+        (trial for trial in history.trials.values() if trial.end and trial.age == findings.age),
+        key=lambda trial: trial.revision,
     )
     if not any(trial.is_scored for trial in ended):
         return None
     values = np.array([trial.value for trial in ended], float)
     kinds = [kind_of(trial, findings) for trial in ended]
-    leading = np.where([trial.is_candidate for trial in ended], history.sign * values, np.nan)
+    leading = np.where([history.is_contender(trial) for trial in ended], history.sign * values, np.nan)
     leading = history.sign * np.fmin.accumulate(leading)
     has_leader = ~np.isnan(leading)
     finals = [trial.value for trial in ended if trial.state == "completed" or trial is findings.best]
@@ -64,7 +65,7 @@ def progress(findings: Findings) -> Canvas | None:
 
 def curves(findings: Findings) -> Canvas | None:
     history = findings.history
-    trials = [trial for trial in history.trials.values() if trial.curve_values]
+    trials = [trial for trial in history.trials.values() if trial.curve_values and trial.age == findings.age]
     if not any(len(trial.curve_values) > 1 for trial in trials):
         return None
     most = max(_CURVE_POINTS // len(trials), 8)
@@ -90,7 +91,7 @@ def curves(findings: Findings) -> Canvas | None:
     ends = np.array([trace[-1] for trace in traces])
     mark(axes, ends[:, 0], ends[:, 1], kinds)
     scale.apply(axes.yaxis, history.settings["metric"])
-    canvas.count_axis(axes.xaxis, "epoch")
+    canvas.count_axis(axes.xaxis, history.progress_name)
     first, last = min(trace[0, 0] for trace in traces), max(trace[-1, 0] for trace in traces)
     axes.set_xlim(first - (last - first) / 50, last + (last - first) / 50)
     figure.key(kinds)
@@ -106,7 +107,7 @@ def front(findings: Findings) -> Canvas | None:
     history = findings.history
     if len(history.objectives) < 2 or not (leaders := history.front()):
         return None
-    trials = [trial for trial in history.trials.values() if trial.is_scored]
+    trials = [trial for trial in history.trials.values() if trial.is_scored and trial.age == findings.age]
     on_front = {trial.number for trial in leaders}
     is_leader = np.array([trial.number in on_front for trial in trials])
     kinds = np.array([trial.state if trial.is_feasible else "infeasible" for trial in trials])

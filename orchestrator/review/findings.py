@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from schuss.orchestrator.model.history import History, Trial
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.review.importance import Importance, importances
 from schuss.orchestrator.study.space import stored_space
 from schuss.searchers import history as searched
@@ -49,8 +50,13 @@ class Findings:
         self.best = history.best
         self.trials: list[Trial] = []
         self._record = searched.History(len(self.space.parameters), len(history.objectives), constraints=1)
+        self.age = self.best.age if self.best else 0  # trials of other code are left out
         for trial in history.trials.values():
-            if trial.confirms is None and (trial.is_scored or trial.state == "diverged"):
+            if (
+                trial.confirms is None
+                and trial.age == self.age
+                and (trial.is_scored or trial.state == "diverged")
+            ):
                 self._add(trial)
         taken = self._record.take(self._record.lessons)
         self.points, (self.losses, self._guessed) = taken.points, final_losses(taken)
@@ -60,9 +66,8 @@ class Findings:
     def _add(self, trial: Trial) -> None:
         history, record, name = self.history, self._record, str(trial.number)
         row = record.add(name, self.space.encode(trial.config)[0], claim=False)
-        losses = [history.sign * value for value in trial.curve_values]
-        if history.settings["score"] == "best" and trial.is_scored:
-            losses = np.fmin.accumulate(losses).tolist()
+        scores = history.goal.scoring.running(trial.curve_values) if trial.is_scored else trial.curve_values
+        losses = [history.sign * value for value in scores]
         record.report(row, zip(trial.curve_epochs, losses, strict=True))
         others = [
             trial.metrics.get(metric, math.nan) * (1 if mode == "min" else -1)

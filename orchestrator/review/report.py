@@ -10,7 +10,8 @@ from typing import Any
 import jinja2
 
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.model.history import History, Trial
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.review import summary, tables, winner
 from schuss.orchestrator.review.advice import Advice, advise
 from schuss.orchestrator.review.figures import Picture, pictures
@@ -67,7 +68,14 @@ def _best_first(history: History) -> list[Trial]:
 def _table(history: History, trials: list[Trial]) -> dict[str, Any]:
     columns, shown = tables.columns_of(history), trials[:MOST_ROWS]
     rows = [
-        (trial, [*tables.cells_of(row, columns), reason_line(trial.reason), tables.remark(history, trial)])
+        (
+            trial,
+            [
+                *tables.cells_of(row, columns),
+                reason_line(trial.reason),
+                "" if trial is history.best else tables.remark(history, trial, None),
+            ],
+        )
         for trial, row in zip(shown, tables.flat_rows(history, shown), strict=True)
     ]
     return {"titles": [*columns.values(), "chosen because", "note"], "rows": rows, "total": len(trials)}

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.model.history import History, Trial
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.review.tables import row_of
 from schuss.orchestrator.study.schema import suggestion
 from schuss.orchestrator.wording import flatten
@@ -37,6 +38,8 @@ def select(
         is_falling = (modes.get(name) == "max") != (name != sort)
         valued = [trial for trial in trials if keys[trial.number]]
         valued.sort(key=lambda trial: keys[trial.number], reverse=is_falling)
+        if name in ("value", history.settings["metric"]):  # values that are not comparable stay apart
+            valued.sort(key=history.goal.tier, reverse=name != sort)
         trials = valued + [trial for trial in trials if not keys[trial.number]]
     return trials[:limit]
 

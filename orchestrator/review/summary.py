@@ -4,7 +4,9 @@ from collections import Counter
 from typing import Any
 
 from schuss.orchestrator.model.goal import Confirmation
-from schuss.orchestrator.model.history import History, Trial
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.trial import Trial
+from schuss.orchestrator.review.caveats import caveats
 from schuss.orchestrator.study.space import stored_space
 from schuss.orchestrator.wording import counted, duration, flatten, listed, number
 
@@ -33,20 +35,20 @@ def certainty(history: History) -> str:
     """How the best trial stands against its rivals."""
     best = history.best
     assert best
+    return " ".join([*caveats(history, best), _against_rivals(history, best)])
+
+
+def _against_rivals(history: History, best: Trial) -> str:
     if len(history.objectives) > 1:
         size = counted(len(history.front()), "trial")
         return f"The Pareto front has {size}; this one leads in {history.settings['metric']}."
     for found in history.confirmations():
         if found.trial is best:
             return confirmation(found)
-    line = f"It was stopped at epoch {best.epochs}. " * (best.state == "stopped")
-    rivals = [trial for trial in history.ranked()[:2] if trial is not best]
+    rivals = [trial for trial in history.contenders()[:2] if trial is not best]
     if not rivals:
-        return line + "There is no other trial to compare it with."
-    return (
-        line
-        + f"That is from one run; the next best is trial {rivals[0].number} at {number(rivals[0].value)}."
-    )
+        return "There is no other trial to compare it with."
+    return f"That is from one run; the next best is trial {rivals[0].number} at {number(rivals[0].value)}."
 
 
 def best_parameters(history: History) -> dict[str, Any]:
@@ -74,6 +76,7 @@ def facts(history: History) -> dict[str, str]:
     )
     broken = sum(not trial.is_feasible for trial in searched)
     added = [trial.number for trial in trials if trial.reason.get("source") == "added"]
+    outdated = sum(trial.is_outdated for trial in searched)
     reruns = len(trials) - len(searched)
     budget = f" of {settings['trials']:,}" if len(searched) < (settings["trials"] or 0) else ""
     lines = {
@@ -88,6 +91,7 @@ def facts(history: History) -> dict[str, str]:
             f"{name} {number(value)}" for name, value in stored_space(settings).guesses.items()
         ),
         "Added by hand": added and f"trial{'s' * (len(added) > 1)} {listed(added)}",
+        "Earlier code": outdated and f"{counted(outdated, 'trial')}, not ranked against the others",
         "Reruns": reruns and f"{counted(reruns, 'trial')} on fresh seeds",
     }
     return {title: str(line) for title, line in lines.items() if line}

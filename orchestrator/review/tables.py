@@ -8,7 +8,9 @@ from typing import Any, TextIO
 
 from rich.cells import cell_len
 
-from schuss.orchestrator.model.history import History, Trial
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.trial import Trial
+from schuss.orchestrator.review.caveats import caveats
 from schuss.orchestrator.wording import flatten, number, one_line, printable
 
 Row = dict[str, Any]
@@ -33,6 +35,8 @@ def row_of(trial: Trial) -> Row:
         "stop_reason": trial.end.get("cause"),
         "metrics": trial.metrics,
         "reason": trial.reason,
+        "outdated": trial.is_outdated,
+        "checkpoint_epoch": trial.checkpoint_epoch,
     }
 
 
@@ -85,7 +89,7 @@ def columns_of(history: History) -> dict[str, str]:
         "state": "state",
         "value": settings["metric"],
         **{f"metrics.{name}": name for name in side_metrics(history)},
-        "epochs": "epochs",
+        "epochs": "epochs" if history.progress_name == "epoch" else history.progress_name,
         "seconds": "seconds",
         **{f"config.{name}": name for name in settings["parameters"]},
     }
@@ -100,20 +104,26 @@ def _cell(value: Any) -> str:
     return number(value) if isinstance(value, float) else one_line(number(value), _CELL_WIDTH)
 
 
-def remark(history: History, trial: Trial) -> str:
-    """What sets a trial apart."""
+def remark(history: History, trial: Trial, best: Trial | None) -> str:
+    """Return what sets a trial apart."""
+    if trial is best:
+        return " ".join(["best.", *notes]) if (notes := caveats(history, trial)) else "best"
     if trial.error:
         return one_line(trial.error, 200)
-    if trial.confirms is not None:
-        return f"rerun of {trial.confirms}"
-    return "" if trial.is_feasible else "breaks a constraint"
+    original = trial.rechecks if trial.confirms is None else trial.confirms
+    remarks = {
+        f"rerun of {original}": original is not None,
+        "earlier code": trial.is_outdated,
+        "breaks a constraint": not trial.is_feasible,
+    }
+    return ", ".join(text for text, holds in remarks.items() if holds)
 
 
 def as_text(history: History, trials: list[Trial]) -> str:
     columns, best = columns_of(history), history.best
     table = [[one_line(title, _CELL_WIDTH) for title in columns.values()]]
     table += [cells_of(row, columns) for row in flat_rows(history, trials)]
-    remarks = ["", *("best" if trial is best else remark(history, trial) for trial in trials)]
+    remarks = ["", *(remark(history, trial, best) for trial in trials)]
     lines = zip(*map(_padded, zip(*table, strict=True)), remarks, strict=True)
     return "\n".join("  ".join(cells).rstrip() for cells in lines)
 

@@ -71,6 +71,10 @@ class BucketFiles(Files):
         with self._asking() as store, source.open("rb") as file:
             store.put(f"{self._prefix}/{key}", file)
 
+    def copy(self, key: str, new_key: str) -> None:
+        with self._asking() as store:
+            store.copy(f"{self._prefix}/{key}", f"{self._prefix}/{new_key}")
+
     def copy_to(self, key: str, prefix: str) -> None:
         with self._asking() as store:
             store.copy(f"{self._prefix}/{key}", f"{prefix}/{key}")
@@ -80,4 +84,5 @@ class BucketFiles(Files):
             store.delete([f"{self._prefix}/{key}" for key in keys])
 
     def remove(self, folder: str) -> None:
-        self.delete([f"{folder}/{name}" for name in self.names(folder)])
+        if names := self.names(folder):
+            self.delete([f"{folder}/{name}" for name in names])

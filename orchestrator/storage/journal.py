@@ -12,11 +12,11 @@ from typing import Any, Protocol
 from pydantic_core import from_json
 
 from schuss.orchestrator.errors import InputError, SchussError
+from schuss.orchestrator.model.trial import Record
 
-FORMAT = 1
+FORMAT = 2
+_READABLE_FORMATS = (1, 2)  # the second only adds events and fields
 _SYNC_SECONDS = 0.05  # between two fsyncs, since waking their thread for every record slows the driver
-
-Record = dict[str, Any]
 
 
 def encode(record: Record) -> bytes:
@@ -58,9 +58,9 @@ class JournalReader:
                     raise InputError(
                         f"{self.path}:{self._lines + 1}: this record is damaged; mend or remove the line"
                     ) from None
-                if not self._lines and record.get("format") != FORMAT:
+                if not self._lines and record.get("format") not in _READABLE_FORMATS:
                     raise InputError(
-                        f"{self.path} has format {record.get('format')}, and this Schuss reads format "
+                        f"{self.path} has format {record.get('format')}, and this Schuss reads up to format "
                         f"{FORMAT}; upgrade Schuss"
                     )
                 self.offset += len(line)

@@ -5,12 +5,15 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from schuss.cluster.project_id import ProjectId
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.model.history import History, Trial
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.storage.files import Files, LocalFiles
 from schuss.orchestrator.storage.journal import (
     FORMAT,
@@ -22,13 +25,28 @@ from schuss.orchestrator.storage.journal import (
 )
 
 LASTING_ROOT = Path("~/.schuss")
+_OWNERS = "owners"
 
 
 class NoSuchStudy(InputError):
     """Nothing is stored under this name."""
 
 
-def open_storage(location: str, name: str, study_folder: Path) -> "Storage":
+def open_storage(location: str, name: str, study_folder: Path, project: ProjectId | None = None) -> "Storage":
+    """Open a stored study, which need not exist yet.
+
+    With a project, the name gets a suffix if the study of that name belongs to another project.
+    """
+    storage = _open(location, name, study_folder)
+    if project:
+        owners, own = storage.owners(), _open(location, project.own_name(name), study_folder)
+        if (owners and not project.matches(owners)) or own.owners():
+            storage = own
+        storage.project = project
+    return storage
+
+
+def _open(location: str, name: str, study_folder: Path) -> "Storage":
     if "://" in location:
         from schuss.orchestrator.storage.bucket import BucketStorage
 
@@ -70,7 +88,26 @@ class Storage:
         self.journal = self.folder / "journal.jsonl"
         self.address = str(self.folder)
         self.files: Files = LocalFiles(self.folder)
+        self.project: ProjectId | None = None
         self._lock_path = root / "locks" / name
+
+    def owners(self) -> list[str]:
+        """Return the ids of the project that this study belongs to. A study without any is anyone's."""
+        try:
+            return self.files.names(_OWNERS)
+        except OSError as error:
+            raise InputError(f"{self.address} cannot be reached: {error.strerror or error}") from None
+
+    def claim(self) -> None:
+        """Note that the study belongs to the project that opened it. Needs the lock."""
+        if self.project is None or str(self.project) in (owners := self.owners()):
+            return
+        if owners and not self.project.matches(owners):
+            raise self.taken()
+        with NamedTemporaryFile() as empty:
+            self.files.upload(Path(empty.name), f"{_OWNERS}/{self.project}")
+        if earlier := [f"{_OWNERS}/{owner}" for owner in owners if owner.startswith(self.project.origin)]:
+            self.files.delete(earlier)
 
     def exists(self) -> bool:
         return self.journal.exists()

@@ -10,6 +10,16 @@ if TYPE_CHECKING:
 
 _FIXED = ("metric", "mode", "score", "trainable", "command", "command_style", "epochs")
 HIDDEN = "***"
+_SECRET_NAME = re.compile(
+    r"(^|_)(token|secret|password|passwd|pwd|credentials?|apikey|(api|access|secret|private|auth|wandb)_key(_id)?)$"
+)
+_SPECIAL_TOKEN = re.compile(r"(^|_)(pad|eos|bos|unk|sep|cls|mask|start|end|stop|special|per|max)_token$")
+
+
+def is_secret_name(name: str) -> bool:
+    """Return whether a variable or a key is named like a secret, as `HF_TOKEN` is and `max_tokens` is not."""
+    words = "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+    return _SECRET_NAME.search(words) is not None and not _SPECIAL_TOKEN.search(words)
 
 
 def hide_credentials(text: str) -> str:

@@ -3,22 +3,25 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from schuss.orchestrator.command import Command
+from schuss.cluster.project_id import ProjectId
+from schuss.orchestrator.command import Command, MetricFileReader, OutputReader
 from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.storage.storage import NoSuchStudy, Storage, open_storage
-from schuss.orchestrator.study.definition import config_restorer
+from schuss.orchestrator.study.definition import config_restorer, describe
 from schuss.orchestrator.study.document import Document
+from schuss.orchestrator.study.identity import identify
 from schuss.orchestrator.study.schema import Settings, keys_of, validate
 from schuss.orchestrator.study.sources import Sources, check_trainable, find_sources
 from schuss.orchestrator.study.space import read_space
 from schuss.searchers.constraints import Constraint, Region, split_constraints
-from schuss.searchers.space import Space, SpaceError
+from schuss.searchers.space import Choice, Int, Space, SpaceError
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,17 @@ class StudyFile:
     settings: Settings
     space: Space
     overrides: tuple[str, ...]
+    sent_from: ProjectId | None = None  # on a cluster, the project that the folder is a copy of
 
     @classmethod
-    def load(cls, path: Path, overrides: Iterable[str] = ()) -> "StudyFile":
+    def load(
+        cls, path: Path, overrides: Iterable[str] = (), sent_from: ProjectId | None = None
+    ) -> "StudyFile":
         overrides = tuple(overrides)
         document = Document.read(path, overrides)
+        _move_tuned_epochs(document)
         settings = validate(Settings, _as_meant(document), document)
-        study = cls(document, settings, read_space(document), overrides)
+        study = cls(document, settings, read_space(document), overrides, sent_from)
         study._check_settings_against_space()
         return study
 
@@ -43,25 +50,77 @@ class StudyFile:
 
     @cached_property
     def storage(self) -> Storage:
-        return open_storage(self.settings.storage, self.settings.name, self.folder)
+        """The stored study. One that another project has under the same name is left alone."""
+        location = self.settings.storage
+        is_private = "://" not in location and (
+            self.folder / Path(location).expanduser()
+        ).resolve().is_relative_to(self.folder)
+        project = self.sent_from or (None if is_private else self.project)
+        return open_storage(location, self.settings.name, self.folder, project)
+
+    @cached_property
+    def project(self) -> ProjectId | None:
+        """What tells this study from others that are named after their file. None if it has a `name`."""
+        if self.document.data.get("name") is not None:
+            return None
+        return identify(self.folder / self.document.path.name, self.sources.digests)
 
     @cached_property
     def command(self) -> Command | None:
-        line = self.settings.command
-        return None if line is None else Command(line, self.settings.command_style)
+        line, settings = self.settings.command, self.settings
+        return (
+            None if line is None else Command(line, settings.command_style, self.folder, settings.config_file)
+        )
 
     @cached_property
     def sources(self) -> Sources:
         entry = self.command.words if self.command else [self.settings.trainable or ""]
-        # Such as `model: my.py:build`.
-        functions = [text for text in self.space.constants.values() if isinstance(text, str) and ":" in text]
-        return find_sources([*entry, *functions], self.folder)
+        values = chain.from_iterable(self._listed_values.values())
+        texts = [text for value in values for text in (value if isinstance(value, list) else [value])]
+        texts = [text for text in (*texts, self.settings.config_file) if isinstance(text, str)]
+        functions = [text for text in texts if ":" in text]  # such as `model: my.py:build`
+        outputs = [self.document.path.name, *filter(None, [self.settings.metric_file])]
+        return find_sources([*entry, *functions], self.folder, [*entry[1:], *entry[:1], *texts], outputs)
+
+    @property
+    def _listed_values(self) -> dict[str, list[Any]]:
+        """The values that each constant and each choice can take."""
+        choices = {
+            name: list(kind.values)
+            for name, kind in self.space.parameters.items()
+            if isinstance(kind, Choice)
+        }
+        return {name: [value] for name, value in self.space.constants.items()} | choices
+
+    def max_progress(self, config: Mapping[str, Any]) -> float | None:
+        """Return the progress at which a trial with this config has had its full training."""
+        if self.settings.progress:
+            return self.settings.progress.max
+        return self.settings.epochs or (config["epochs"] if self._most_tuned_epochs else None)
+
+    @property
+    def longest_training(self) -> float | None:
+        """The largest `max_progress` of any trial."""
+        return self.max_progress({"epochs": self._most_tuned_epochs})
+
+    @cached_property
+    def _most_tuned_epochs(self) -> int | None:
+        kind = self.space.parameters.get("epochs")
+        values = (
+            kind.values
+            if isinstance(kind, Choice)
+            else [kind.low, kind.high]
+            if isinstance(kind, Int)
+            else []
+        )
+        return max(values) if values and all(type(value) is int and value > 0 for value in values) else None
 
     def history(self, keep_reports: bool = False) -> History:
         self.storage.require()
         history = self.storage.read(keep_reports)
         if not history.run:
             raise NoSuchStudy(f"{self.settings.name} has not run yet")
+        history.present_settings = describe(self)
         return history
 
     def trial_config(self, suggested: dict[str, Any]) -> dict[str, Any]:
@@ -116,8 +175,37 @@ class StudyFile:
         try:
             if self.command:
                 self.command.check(self.trial_config(self.space.constants | self.space.parameters))
+                for name, values in self._listed_values.items():
+                    self.command.check_values(name, values)
         except ValueError as fault:
             raise error(("command",), str(fault)) from None
+        self._check_command_files()
+
+    def _check_command_files(self) -> None:
+        settings, error = self.settings, self.document.error
+        try:
+            OutputReader(settings.metric, settings.metric_pattern)
+            if settings.metric_file:
+                MetricFileReader(Path(settings.metric_file), settings.metric)
+        except ValueError as fault:
+            raise error(("metric_file" if settings.metric_file else "metric_pattern",), str(fault)) from None
+        for key in ("config_file", "metric_file"):
+            name = getattr(settings, key)
+            if name and any(Path(name).is_relative_to(path) for path in settings.shared):
+                raise error(
+                    (key,), "lies in a path that is listed under shared, but each trial needs its own"
+                )
+
+
+def _move_tuned_epochs(document: Document) -> None:
+    """Make `epochs` part of the space, if it is given as a parameter at the top of the file."""
+    data = document.data
+    if isinstance(data.get("epochs"), dict) and isinstance(data.get("space"), dict | None):
+        if "epochs" in (data.get("space") or {}):
+            raise document.error(
+                ("space", "epochs"), "is also set at the top of the file; keep one of the two"
+            )
+        data["space"] = {**(data.get("space") or {}), "epochs": data.pop("epochs")}
 
 
 def _as_meant(document: Document) -> dict[Any, Any]:
@@ -137,6 +225,8 @@ def _as_meant(document: Document) -> dict[Any, Any]:
     for key in data.keys() & {"env", "mlflow"}:
         if isinstance(data[key], dict):
             data[key] = {name: typed(value, key, name) for name, value in data[key].items()}
+    for key in data.keys() & {"score", "searcher", "command_style"}:
+        data[key] = data[key].lower() if isinstance(data[key], str) else data[key]
     if isinstance(data.get("mlflow"), dict):
         data["mlflow"] = {key: text or None for key, text in data["mlflow"].items()}
     if isinstance(data.get("command"), list):

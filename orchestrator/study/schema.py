@@ -21,6 +21,7 @@ from pydantic import (
 from schuss.cluster.k8s.options import KubernetesOptions
 from schuss.orchestrator.study.document import Document, Keys
 
+BUILT_IN = "schuss.trainables:train"
 _SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
 _SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
 _DURATION_PART = re.compile(r"([0-9]*\.?[0-9]+) *(second|sec|s|minute|min|m(?!s)|hour|hr|h|day|d)s? *")
@@ -48,7 +49,9 @@ Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_boolea
 Integer = Annotated[int, BeforeValidator(_no_boolean)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_no_boolean)]
-Mode = Literal["min", "max"]
+Mode = Annotated[
+    Literal["min", "max"], BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
+]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 
@@ -96,6 +99,15 @@ class Tracking(Section):
     """Default: MLFLOW_TRACKING_URI, or else the embedded store."""
     experiment: Text | None = None
     """Default: the study's name."""
+
+
+class ProgressKey(Section):
+    """The reported number that measures a trial's progress."""
+
+    key: Text
+    """Its name, such as step."""
+    max: Annotated[Number, Field(gt=0)]
+    """Its value at the end of a full training."""
 
 
 class Confirm(Section):
@@ -181,7 +193,11 @@ class Settings(Section):
     parallel: Count | None = None
     """The most trials at a time. Default: what fits."""
     epochs: Count | None = None
-    """Reports in a full training. With it, weak trials stop early."""
+    """The epochs of a full training. With it, weak trials stop early. It may also be a parameter."""
+    progress: ProgressKey | None = None
+    """Measures a trial's progress by a number that it reports, such as its step."""
+    end_at_epochs: bool = False
+    """Ends a loop that has no end of its own once it has passed epochs, or the max of progress."""
     early_stopping: bool = True
     timeout: Duration | None = None
     """Of one trial, such as 30m."""
@@ -189,6 +205,10 @@ class Settings(Section):
     """Of a trial whose node died or was pre-empted."""
     keep_checkpoints: Count | Literal["all"] = 3
     """How many of the best finished trials keep their checkpoint."""
+    reuse_process: bool | None = None
+    """Keeps a process, and its modules, from trial to trial. Default: only for the built-in trainable."""
+    shared: Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=Text | list[Text])] = []
+    """Paths that all trials read and write in place, such as a cache. A dot is the whole folder."""
     resources: Resources = Resources()
     env: dict[
         Annotated[str, Field(pattern=r"^[^=\x00]+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]
@@ -223,6 +243,22 @@ class Settings(Section):
     def mode(self) -> str:
         return self.modes[0]
 
+    @property
+    def progress_name(self) -> str:
+        """The reported name that states a trial's progress, if the trial reports it."""
+        return self.progress.key if self.progress else "epoch"
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.trainable == BUILT_IN
+
+    @field_validator("config_file", "metric_file")
+    @classmethod
+    def _is_each_trials_own(cls, path: str | None) -> str | None:
+        if path and path.startswith(("/", "~")):
+            raise ValueError("must be a path from the study file's folder, so that each trial has its own")
+        return path
+
     @field_validator("name")
     @classmethod
     def _names_a_folder(cls, name: str) -> str:
@@ -241,6 +277,11 @@ class Settings(Section):
     def _is_complete(self) -> Self:
         if (self.trainable is None) == (self.command is None):
             raise ValueError("give either trainable (file.py:function) or command, and not both")
+        for key in ("config_file", "metric_pattern", "metric_file"):
+            if getattr(self, key) and self.command is None:
+                raise ValueError(f"{key} is a setting of command, and this study has a trainable")
+        if self.metric_pattern and self.metric_file:
+            raise ValueError("give metric_pattern or metric_file, and not both")
         if self.trials is None and self.time is None and self.searcher != "grid":
             raise ValueError("give a budget: trials, time or both")
         if len(self.modes) != len(self.metrics) or len(set(self.metrics)) != len(self.metrics):

@@ -2,8 +2,10 @@
 
 import ast
 import hashlib
+import os
+import re
 import symtable
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,11 +13,18 @@ from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.study.schema import suggestion
 
 _SCRIPT_SUFFIXES = (".py", ".sh")
+_SETS_VARIABLE = re.compile(
+    rb"environ(\[.*\]\s*\+?=[^=]|\s*\|=|\.(update|setdefault|pop))|putenv|load_dotenv"
+)
 
 
 @dataclass(frozen=True)
 class Sources:
-    digests: dict[str, str]  # by path from the study's folder
+    """The user's files behind a study, by their paths from the study's folder."""
+
+    digests: dict[str, str]  # of the source files
+    inputs: list[str]  # the other files and folders that the command or the space names
+    sets_variables: bool  # whether the source files may change environment variables
     imports: frozenset[str]  # top-level names of all that these files import
 
 
@@ -40,12 +49,22 @@ def check_trainable(trainable: str, folder: Path) -> None:
         raise InputError(f"{location} defines no {name}{hint}")
 
 
-def find_sources(mentions: Iterable[str], folder: Path) -> Sources:
-    """The scripts and modules that these texts name, and those that they import from beside them."""
+def find_sources(
+    mentions: Iterable[str], folder: Path, words: Iterable[str] = (), outputs: Collection[str] = ()
+) -> Sources:
+    """Find the files behind a study.
+
+    Args:
+        mentions: Texts that may name a script or a module. What these import from beside them counts too.
+        folder: The study file's folder.
+        words: Texts that may name an input file.
+        outputs: Paths that are no inputs, even if they are named.
+    """
     waiting = [file for mention in mentions for file in _mentioned(mention, folder)]
-    roots = {folder, *(file.parent for file in waiting)}
+    roots, words = {folder, *(file.parent for file in waiting)}, list(words)
     digests: dict[str, str] = {}
     imports: set[str] = set()
+    sets_variables = not waiting
     while waiting:
         file = waiting.pop()
         name = str(file.relative_to(folder) if file.is_relative_to(folder) else file)
@@ -53,11 +72,37 @@ def find_sources(mentions: Iterable[str], folder: Path) -> Sources:
             continue
         source = file.read_bytes()
         digests[name] = hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:16]
+        sets_variables |= _SETS_VARIABLE.search(source) is not None
+        if file.suffix == ".sh":
+            called = re.findall(r"[\w./-]+\.\w+", re.sub(r"(?m)^\s*#.*", "", source.decode(errors="replace")))
+            scripts = [
+                each
+                for word in called
+                if word.endswith(_SCRIPT_SUFFIXES)
+                for each in _mentioned(word, folder)
+            ]
+            waiting, roots, words = (
+                waiting + scripts,
+                roots | {each.parent for each in scripts},
+                words + called,
+            )
         for level, module in _imports(source):
             imports.add(module.partition(".")[0])
             for root in file.parents[level - 1 : level] if level else roots:
                 waiting += _module_files(module, root)
-    return Sources(dict(sorted(digests.items())), frozenset(imports))
+    named = {os.path.normpath(text) for word in words for text in (word, word.partition("=")[2]) if text}
+    inputs = sorted(
+        name for name in named - {*digests, *map(os.path.normpath, outputs)} if _is_input(name, folder)
+    )
+    return Sources(dict(sorted(digests.items())), inputs, sets_variables, frozenset(imports))
+
+
+def _is_input(name: str, folder: Path) -> bool:
+    path = os.path.join(folder, name)  # noqa: PTH118
+    if os.path.isdir(path):  # noqa: PTH112
+        # One that holds the study would change with the study file, and an absolute one may be anything.
+        return not folder.is_relative_to(Path(path).resolve()) and not Path(name).is_absolute()
+    return os.path.isfile(path) and not Path(name).name.startswith(".env")  # noqa: PTH113
 
 
 def _mentioned(mention: str, folder: Path) -> list[Path]:

@@ -11,21 +11,31 @@ from tempfile import TemporaryDirectory
 import mlflow
 from mlflow import MlflowClient
 
-from schuss.orchestrator.model.history import Trial
-from schuss.orchestrator.storage.files import ARTIFACTS, CHECKPOINTS, Files, trial_key
+from schuss.orchestrator.model.trial import Trial
+from schuss.orchestrator.storage.files import ARTIFACTS, CHECKPOINTS, LARGE_OUTPUTS, OUTPUTS, Files, trial_key
+from schuss.orchestrator.study.schema import BUILT_IN
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.trial_files import send_folder
 
-_BUILT_IN = "schuss.trainables:train"
 
-
-def send_checkpoint(client: MlflowClient, run_id: str, trial: Trial, files: Files) -> None:
-    epoch = trial.end["checkpoint"]
-    if client.get_run(run_id).data.tags.get("checkpoint_epoch") != str(epoch):
-        with files.on_disk(f"{trial_key(trial.number)}/{CHECKPOINTS}/{epoch}") as folder:
-            if any(folder.glob("*")):
-                send_folder(client, run_id, folder, "schuss/checkpoint")
-                entries.log(client, run_id, tags={"checkpoint_epoch": epoch})
+def send_large_files(client: MlflowClient, run_id: str, trial: Trial, files: Files) -> None:
+    """Send a trial's checkpoints and large outputs, and then a tag that says so."""
+    end, tags = trial.end, client.get_run(run_id).data.tags
+    parts = {
+        "checkpoint_epoch": (f"{CHECKPOINTS}/{end.get('checkpoint')}", "checkpoint", trial.checkpoint_epoch),
+        "last_checkpoint": (
+            f"{CHECKPOINTS}/{end.get('last_checkpoint')}",
+            "last-checkpoint",
+            end.get("last_checkpoint"),
+        ),
+        "large_outputs": (LARGE_OUTPUTS, OUTPUTS, end.get("outputs", {}).get(LARGE_OUTPUTS)),
+    }
+    for tag, (part, path, value) in parts.items():
+        if value is not None and tags.get(tag) != str(value):
+            with files.on_disk(f"{trial_key(trial.number)}/{part}") as folder:
+                if any(folder.glob("*")):
+                    send_folder(client, run_id, folder, f"schuss/{path}")
+                    entries.log(client, run_id, tags={tag: value})
 
 
 @cache
@@ -60,4 +70,4 @@ def send_model(client: MlflowClient, run_id: str, trial: Trial, files: Files, co
 
 
 def has_model(settings: dict) -> bool:
-    return settings["trainable"] == _BUILT_IN
+    return settings["trainable"] == BUILT_IN

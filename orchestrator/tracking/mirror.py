@@ -9,8 +9,9 @@ from typing import Self
 
 from mlflow.entities import ViewType
 
-from schuss.orchestrator.controller.retention import worth_keeping
-from schuss.orchestrator.model.history import History, Trial
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.retention import worth_keeping
+from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.storage.journal import JournalReader
 from schuss.orchestrator.storage.storage import Storage
 from schuss.orchestrator.tracking import entries, keepsakes
@@ -105,8 +106,8 @@ class Mirror:
     def _send_keepsakes(self) -> None:
         history = self._history
         for trial in worth_keeping(history, history.ranked()):
-            if "checkpoint" in trial.end and (run_id := self._live_run_id(trial)):
-                keepsakes.send_checkpoint(self._client, run_id, trial, self._files)
+            if trial.end.keys() & {"checkpoint", "outputs"} and (run_id := self._live_run_id(trial)):
+                keepsakes.send_large_files(self._client, run_id, trial, self._files)
         if (
             history.best
             and keepsakes.has_model(history.settings)
@@ -129,6 +130,7 @@ class Mirror:
     def _read(self) -> None:
         history = self._history
         for record in self._reader.read():
+            ages = history.ages
             trial = history.apply(record)
             if trial and trial.number not in self._runs:
                 self._runs[trial.number] = TrialRun(self._client, history, trial)
@@ -136,6 +138,8 @@ class Mirror:
             touched = (
                 [trial] if trial else history.unfinished.values() if record["event"] != "tracked" else []
             )
+            if ages != history.ages:  # which trials are outdated has changed
+                touched = history.trials.values()
             for each in touched:
                 if history.revision > self._parent.synced:
                     self._behind.setdefault(each.number, history.revision)

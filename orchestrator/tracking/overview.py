@@ -13,7 +13,8 @@ from tempfile import TemporaryDirectory
 
 from mlflow import MlflowClient
 
-from schuss.orchestrator.model.history import History, Trial
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.description import Drawing, describe
 from schuss.orchestrator.tracking.saved_view import save_view

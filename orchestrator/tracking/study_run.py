@@ -10,6 +10,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric
 
 from schuss.orchestrator.model.history import History
+from schuss.orchestrator.review.caveats import caveats
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.connection import search
 from schuss.orchestrator.tracking.pages import STUDY_TAG
@@ -41,8 +42,8 @@ class StudyRun:
             return
         if is_changed:
             self._describe(history)
-        news = history.standings[
-            bisect_right(history.standings, self._charted, key=lambda row: row.revision) :
+        news = history.best_so_far[
+            bisect_right(history.best_so_far, self._charted, key=lambda row: row.revision) :
         ]
         name = entries.key(f"best_{history.settings['metric']}")
         points = [Metric(name, row.value, entries.milliseconds(row.time), row.trials) for row in news]
@@ -67,7 +68,8 @@ class StudyRun:
             return tags
         flat = flatten(best.config, settings["parameters"])
         tags |= {f"best.config.{name}": str(flat.get(name)) for name in settings["parameters"]}
-        return tags | {"best.trial": best.number, "best.run_id": best_run_id}
+        notes = " ".join(caveats(history, best)) or ("" if "best.caveats" in self._tags else None)
+        return tags | {"best.trial": best.number, "best.run_id": best_run_id, "best.caveats": notes}
 
     def _describe(self, history: History) -> None:
         if self._described is None or self._described[0] != history.run:

@@ -11,8 +11,8 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from requests import HTTPError
 
-from schuss.orchestrator.model.history import Trial
-from schuss.orchestrator.storage.files import ARTIFACTS, LOG, SPOOL, Files, files_under, trial_key
+from schuss.orchestrator.model.trial import Trial
+from schuss.orchestrator.storage.files import ARTIFACTS, LOG, OUTPUTS, SPOOL, Files, files_under, trial_key
 from schuss.orchestrator.tracking import spool
 
 _REFUSED = re.compile(r"[#\\\x00-\x1f\ud800-\udfff]|%(?=[0-9a-fA-F]{2})")
@@ -30,6 +30,9 @@ def send_files(client: MlflowClient, run_id: str, trial: Trial, files: Files) ->
         client.log_artifacts(run_id, ours, "schuss")
     with files.on_disk(f"{folder}/{ARTIFACTS}") as artifacts:
         send_folder(client, run_id, artifacts)
+    if OUTPUTS in trial.end.get("outputs", ()):
+        with files.on_disk(f"{folder}/{OUTPUTS}") as outputs:
+            send_folder(client, run_id, outputs, f"schuss/{OUTPUTS}")
 
 
 def send_folder(client: MlflowClient, run_id: str, folder: Path, path: str | None = None) -> None:

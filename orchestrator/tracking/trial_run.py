@@ -1,5 +1,6 @@
 """One trial's child run: what MLflow should hold of it, and how much of that it has."""
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
-from schuss.orchestrator.model.history import History, Trial
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.storage.files import Files
 from schuss.orchestrator.storage.journal import Record
 from schuss.orchestrator.tracking import entries
@@ -32,6 +34,7 @@ class TrialRun:
         self.status: str | None = None
         self.sent_reports = 0
         self._has_params = False
+        self._counts_reports: bool | None = None
         self._summed_up = 0  # the revision whose summary was sent
         self._tags: dict[str, Any] = {}
         self._seen: set[tuple[str, int, str]] | None = None
@@ -81,12 +84,12 @@ class TrialRun:
 
     def _points(self, report: Record) -> Iterator[Metric]:
         """With the journal's own times, so that MLflow knows a point that is sent twice."""
-        if self._seen is None and len(self.trial.attempts) > 1:
+        if self._seen is None and self.trial.has_rewound:
             earlier = self.trial.reports[: self.sent_reports]
             self._seen = {
-                (name, epoch, repr(value)) for old in earlier for name, epoch, _, value in _cells(old)
+                (name, epoch, repr(value)) for old in earlier for name, epoch, _, value in self._cells(old)
             }
-        for name, epoch, time, value in _cells(report):
+        for name, epoch, time, value in self._cells(report):
             if self._seen is not None:  # an epoch that was trained again is no news if it ended the same
                 if (name, epoch, repr(value)) in self._seen:
                     continue
@@ -106,7 +109,9 @@ class TrialRun:
         config = flatten(trial.config, parameters)
         numbers |= {entries.key(f"config/{name}"): config.get(name) for name in parameters}
         return [
-            Metric(name, value, time, trial.epochs) for name, value in numbers.items() if is_number(value)
+            Metric(name, value, time, math.ceil(trial.epochs))
+            for name, value in numbers.items()
+            if is_number(value)
         ]
 
     def _wanted_tags(self) -> dict[str, Any]:
@@ -122,13 +127,22 @@ class TrialRun:
             "attempts": len(trial.attempts) if len(trial.attempts) > 1 else None,
             "confirms_trial": trial.confirms,
             "feasible": trial.is_feasible if trial.is_scored and run["settings"]["constraints"] else None,
+            "rechecks_trial": trial.rechecks,
+            "outdated": trial.is_outdated if len(self._history.versions.runs) > 1 else None,
             "searcher": run["settings"]["searcher"],
             "chosen_because": reason_line(trial.reason),
             "mlflow.source.git.commit": trial.commit,
         }
 
+    def _cells(self, report: Record) -> Iterator[tuple[str, int, float, float]]:
+        steps = self._steps(report)
+        for name, values in report["metrics"].items():
+            for step, time, value in zip(steps, report["times"], values, strict=True):
+                yield name, step, time, value
 
-def _cells(report: Record) -> Iterator[tuple[str, int, float, float]]:
-    for name, values in report["metrics"].items():
-        for epoch, time, value in zip(report["epochs"], report["times"], values, strict=True):
-            yield name, epoch, time, value
+    def _steps(self, report: Record) -> list[int]:
+        """Return the steps of a record's points. MLflow takes only whole ones, so fractional epochs are counted."""
+        if self._counts_reports is None:
+            self._counts_reports = bool(self.trial.reports[0]["epochs"][0] % 1)
+        steps = report["numbers" if self._counts_reports and "numbers" in report else "epochs"]
+        return [math.ceil(step) for step in steps]

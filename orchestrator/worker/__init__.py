@@ -1,1 +1,1 @@
-"""The harness around a trial: a Ray actor that supervises a process that runs the user's code."""
+"""Runs one trial on one machine: its process, folder, reports and checkpoints. It imports no Ray."""

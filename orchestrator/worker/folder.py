@@ -2,123 +2,258 @@
 
 import os
 import shutil
-from collections.abc import Iterable
+import threading
+import uuid
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
+from stat import S_ISDIR, S_ISREG
+from typing import NamedTuple
 
-from schuss.orchestrator.storage.files import ARTIFACTS, CHECKPOINTS, LOG, SPOOL, Files, files_under
+from schuss.orchestrator.storage.files import (
+    ARTIFACTS,
+    CHECKPOINTS,
+    LARGE_OUTPUTS,
+    LOG,
+    OUTPUTS,
+    SPOOL,
+    Files,
+    link_or_copy,
+)
+from schuss.orchestrator.worker.saves import is_log
+
+_SENDING = "sending"  # holds a marker for each checkpoint whose upload has begun and not ended
+
+
+class Stamp(NamedTuple):
+    """Tells one version of a file from the next."""
+
+    device: int
+    inode: int
+    size: int
+    written: int  # in nanoseconds
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+Stamps = dict[str, Stamp]
+
+
+def stamps_of(folder: Path | str, above: tuple[int, ...] = ()) -> Stamps:
+    """Return the files under a folder by their paths. Links are followed, and those that dangle left out."""
+    stamps: Stamps = {}
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(OSError):
+                status = entry.stat()
+                if S_ISREG(status.st_mode):
+                    stamps[entry.path] = Stamp.of(status)
+                elif S_ISDIR(status.st_mode) and status.st_ino not in above:
+                    stamps |= stamps_of(entry.path, (*above, status.st_ino))
+    return stamps
 
 
 class TrialFolder:
+    """The folder of one trial in a storage that the worker can write to directly."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.artifacts = path / ARTIFACTS
         self.log = path / LOG
-        self.checkpoints = path / CHECKPOINTS  # one folder for each, named for its epoch
+        self.checkpoints = path / CHECKPOINTS  # one folder for each, named for the number of its report
         self._scratch = path / "scratch"
         self.working_checkpoint = self._scratch / "checkpoint"
+        self._restored = self._scratch / "restored"
+        self._changing = threading.RLock()  # one thread adds checkpoints while another drops them
 
-    def open(self, recorded_epochs: int, is_new: bool) -> int:
-        """Readies the folder for an attempt, and returns the epoch that it goes on from."""
-        epoch = 0
+    def open(self, recorded: int, is_new: bool) -> int | None:
+        """Make the folder ready for an attempt, and return the checkpoint that it goes on from."""
+        shutil.rmtree(self.path if is_new else self._scratch, ignore_errors=True)
+        number = None if is_new else self.newest_checkpoint(recorded)
         if not is_new:
-            epoch = self.newest_checkpoint(recorded_epochs) or 0
-            self._drop_checkpoints(later for later in self.checkpoint_epochs() if later > epoch)
-            shutil.rmtree(self._scratch, ignore_errors=True)
-            if not epoch:
-                shutil.rmtree(self.artifacts, ignore_errors=True)
+            self.drop_checkpoints(
+                each for each in self.checkpoint_numbers() if number is None or each > number
+            )
+            for part in (ARTIFACTS, OUTPUTS, LARGE_OUTPUTS) if number is None else ():
+                shutil.rmtree(self.path / part, ignore_errors=True)
         self.artifacts.mkdir(parents=True, exist_ok=True)
-        if epoch:
-            shutil.copytree(self.checkpoints / str(epoch), self.working_checkpoint)
+        if number is not None:
+            self._restore(number)
         self.working_checkpoint.mkdir(parents=True, exist_ok=True)
-        return epoch
+        return number
+
+    def was_checkpoint_read(self) -> bool:
+        """Return whether the trial has read its checkpoint. True where the disk keeps no access times."""
+        *links, probe = sorted(self._restored.iterdir(), key=lambda path: path.name == "probe")
+        probe.read_bytes()
+        return not links or not probe.stat().st_atime_ns or any(link.stat().st_atime_ns for link in links)
 
     def publish(self) -> None:
-        """Makes all that the trial has kept so far reach the storage."""
+        """Make all that the trial has kept so far reach the storage."""
 
     def close(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def keep_checkpoint(self, source: Path, epoch: int) -> None:
-        """A checkpoint is there whole or not at all, also after a power cut."""
-        partial, whole = self._scratch / "partial", self.checkpoints / str(epoch)
-        shutil.copytree(source, partial, copy_function=_copy_durably)
-        self.checkpoints.mkdir(exist_ok=True)
-        shutil.rmtree(whole, ignore_errors=True)
-        partial.rename(whole)
+    def keep_checkpoint(
+        self, source: Path, stamps: Stamps, number: int, earlier: tuple[int, Collection[str]] = (0, ())
+    ) -> bool:
+        """Copy a checkpoint, which is there whole or not at all, also after a power cut.
 
-    def checkpoint_epochs(self) -> list[int]:
-        return [int(folder.name) for folder in self.checkpoints.glob("[0-9]*")]
+        Args:
+            source: The folder to copy.
+            stamps: Its files.
+            number: The report that it belongs to.
+            earlier: An earlier checkpoint, and the files that are the same in it. These are only linked.
 
-    def newest_checkpoint(self, up_to: int) -> int | None:
-        return max((epoch for epoch in self.checkpoint_epochs() if epoch <= up_to), default=None)
+        Returns:
+            False if a file changed meanwhile, in which case nothing is kept.
+        """
+        partial, copies = self._scratch / f"partial-{uuid.uuid4().hex}", dict[Stamp, Path]()
+        partial.mkdir(parents=True)
+        try:
+            for path, stamp in stamps.items():
+                name = Path(path).relative_to(source)
+                (target := partial / name).parent.mkdir(parents=True, exist_ok=True)
+                twin = self.checkpoints / str(earlier[0]) / name if path in earlier[1] else copies.get(stamp)
+                with suppress(OSError):  # it has been dropped, or this disk has no hard links
+                    if twin:
+                        target.hardlink_to(twin)
+                if not target.exists():
+                    _copy_durably(path, target)
+                copies[stamp] = target
+            is_whole = all(is_log(path) or Stamp.of(Path(path).stat()) == stamps[path] for path in stamps)
+        except FileNotFoundError:
+            is_whole = False
+        if not is_whole:
+            shutil.rmtree(partial)
+            return False
+        with self._changing:
+            self.checkpoints.mkdir(exist_ok=True)
+            self.drop_checkpoints({number} & set(self.checkpoint_numbers()))
+            partial.rename(self.checkpoints / str(number))
+        return True
+
+    def checkpoint_numbers(self) -> list[int]:
+        with suppress(FileNotFoundError):
+            return sorted(int(path.name) for path in self.checkpoints.iterdir() if path.name.isdecimal())
+        return []
+
+    def newest_checkpoint(self, up_to: float) -> int | None:
+        return max((number for number in self.checkpoint_numbers() if number <= up_to), default=None)
 
     def thin_checkpoints(self, wanted: Iterable[int], up_to: float) -> None:
-        """Of those up to an epoch, keeps for each wanted epoch the newest that is no later."""
-        epochs = [epoch for epoch in self.checkpoint_epochs() if epoch <= up_to]
-        kept = {max((epoch for epoch in epochs if epoch <= limit), default=None) for limit in wanted}
-        self._drop_checkpoints(epoch for epoch in epochs if epoch not in kept)
+        """Of the checkpoints up to a report, keep for each wanted report the newest that is no later."""
+        with self._changing:
+            numbers = [number for number in self.checkpoint_numbers() if number <= up_to]
+            kept = {max((each for each in numbers if each <= limit), default=None) for limit in wanted}
+            self.drop_checkpoints(number for number in numbers if number not in kept)
 
-    def _drop_checkpoints(self, epochs: Iterable[int]) -> None:
-        for epoch in epochs:
-            # Renamed first, so that a kill cannot leave half of one to resume from.
-            dropped = self._scratch / f"dropped-{epoch}"
-            self._scratch.mkdir(exist_ok=True)
-            shutil.rmtree(dropped, ignore_errors=True)
-            (self.checkpoints / str(epoch)).rename(dropped)
-            shutil.rmtree(dropped)
+    def drop_checkpoints(self, numbers: Iterable[int]) -> None:
+        with self._changing:
+            for number in numbers:
+                # Renamed first, so that a kill cannot leave half of one to resume from.
+                self._scratch.mkdir(exist_ok=True)
+                shutil.rmtree((self.checkpoints / str(number)).rename(self._scratch / uuid.uuid4().hex))
+
+    def _restore(self, number: int) -> None:
+        """Copy a checkpoint for the trial, with access times of 0 that show whether it reads the files."""
+        shutil.copytree(self.checkpoints / str(number), self.working_checkpoint)
+        self._restored.mkdir()
+        (self._restored / "probe").write_text("read to see whether the disk keeps access times")
+        for index, (path, stamp) in enumerate(stamps_of(self._scratch).items()):
+            os.utime(path, ns=(0, stamp.written))
+            if Path(path).parent != self._restored:
+                with suppress(OSError):  # a second name, since the trial may replace the file
+                    (self._restored / str(index)).hardlink_to(path)
 
 
 class MirroredFolder(TrialFolder):
-    """Works on the worker's own disk."""
+    """A folder on the worker's own disk, which is copied to the storage."""
 
     def __init__(self, path: Path, storage: Files, key: str) -> None:
         super().__init__(path)
         self._storage, self._key = storage, key
-        self._sent: dict[str, tuple[int, int]] = {}
-        self._stored_checkpoints: set[int] = set()
+        self._sent: Stamps = {}  # what the storage has, by the name within the trial's folder
 
-    def open(self, recorded_epochs: int, is_new: bool) -> int:
+    def open(self, recorded: int, is_new: bool) -> int | None:
         shutil.rmtree(self.path, ignore_errors=True)
-        if not is_new:
+        if is_new:
+            self._storage.remove(self._key)
+        else:
             self._storage.download_folder(self._key, self.path)
-            self._sent, self._stored_checkpoints = self._stamps(), set(self.checkpoint_epochs())
-        epoch = super().open(recorded_epochs, is_new)
+            for marker in (self.path / _SENDING).glob("*"):
+                shutil.rmtree(self.checkpoints / marker.name, ignore_errors=True)
+                self._storage.remove(f"{self._key}/{CHECKPOINTS}/{marker.name}")
+                self._storage.remove(f"{self._key}/{_SENDING}/{marker.name}")
+            self._sent = self._stamps(self.path)
+        number = super().open(recorded, is_new)
         if not is_new:
-            if not epoch:
-                self._storage.remove(f"{self._key}/{ARTIFACTS}")
-            self.publish()  # removes a checkpoint that was half sent
-        return epoch
+            self.publish()
+        return number
 
     def publish(self) -> None:
-        stamps = self._stamps()
-        checkpoints = {int(name.split("/")[1]) for name in stamps if name.startswith(f"{CHECKPOINTS}/")}
+        stamps = self._stamps(self.path, [ARTIFACTS, OUTPUTS, LARGE_OUTPUTS, SPOOL])
+        with suppress(FileNotFoundError):
+            stamps[LOG] = Stamp.of(self.log.stat())
         for name, stamp in stamps.items():
             if self._sent.get(name) != stamp:
                 with suppress(FileNotFoundError):  # the trial goes on meanwhile
                     self._storage.upload(self.path / name, f"{self._key}/{name}")
-        for epoch in self._stored_checkpoints - checkpoints:
-            self._storage.remove(f"{self._key}/{CHECKPOINTS}/{epoch}")
-        self._sent, self._stored_checkpoints = stamps, checkpoints
+                    self._sent[name] = stamp
+        stamps |= self._publish_checkpoints()
+        self._remove(self._sent.keys() - stamps.keys())
 
     def close(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
-    def _stamps(self) -> dict[str, tuple[int, int]]:
-        names = [
-            f"{part}/{name}"
-            for part in (ARTIFACTS, CHECKPOINTS, SPOOL)
-            for name in files_under(self.path / part)
-        ]
-        stamps = {}
-        for name in [*names, LOG]:
-            with suppress(FileNotFoundError):
-                status = (self.path / name).stat()
-                stamps[name] = status.st_size, status.st_mtime_ns
+    def _publish_checkpoints(self) -> Stamps:
+        # Links hold the checkpoints as they are now, so that the trial need not wait for the upload.
+        frozen = self._scratch / "upload"
+        shutil.rmtree(frozen, ignore_errors=True)
+        with self._changing:
+            stamps = self._stamps(self.path, [CHECKPOINTS])
+            changed = {name.split("/")[1] for name in stamps if self._sent.get(name) != stamps[name]}
+            for number in changed:
+                shutil.copytree(
+                    self.checkpoints / number, frozen / CHECKPOINTS / number, copy_function=link_or_copy
+                )
+        for number in sorted(changed, key=int):
+            prefix, marker = f"{CHECKPOINTS}/{number}/", f"{self._key}/{_SENDING}/{number}"
+            (frozen / "marker").touch()
+            self._storage.upload(frozen / "marker", f"{marker}/marker")
+            self._remove([name for name in self._sent if name.startswith(prefix) and name not in stamps])
+            stored = {stamp: name for name, stamp in self._sent.items() if name.startswith(CHECKPOINTS)}
+            for name, stamp in stamps.items():
+                if name.startswith(prefix) and self._sent.get(name) != stamp:
+                    if self._sent.get(twin := stored.get(stamp, "")) == stamp:
+                        self._storage.copy(f"{self._key}/{twin}", f"{self._key}/{name}")
+                    else:
+                        self._storage.upload(frozen / name, f"{self._key}/{name}")
+                    self._sent[name], stored[stamp] = stamp, name
+            self._storage.remove(marker)
+        shutil.rmtree(frozen, ignore_errors=True)
         return stamps
 
+    def _remove(self, names: Collection[str]) -> None:
+        if names:
+            self._storage.delete([f"{self._key}/{name}" for name in names])
+        for name in names:
+            del self._sent[name]
 
-def _copy_durably(source: str, target: str) -> None:
+    @staticmethod
+    def _stamps(
+        root: Path, parts: Iterable[str] = (ARTIFACTS, OUTPUTS, LARGE_OUTPUTS, CHECKPOINTS)
+    ) -> Stamps:
+        return {
+            path.removeprefix(f"{root}{os.sep}"): stamp
+            for part in parts
+            for path, stamp in stamps_of(root / part).items()
+        }
+
+
+def _copy_durably(source: str, target: Path) -> None:
     shutil.copyfile(source, target)
-    with Path(target).open("rb") as file:
+    with target.open("rb") as file:
         os.fsync(file.fileno())

@@ -1,144 +1,349 @@
-"""Watches one attempt at a trial: gathers its reports into batches and holds it to its limits."""
+"""Watches one attempt at a trial: takes its reports, keeps its files and decides how it has ended."""
 
 import math
 import shutil
+import signal
+import threading
 import time
-from dataclasses import dataclass
-from typing import Any, Protocol
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
-from schuss.orchestrator.model.messages import (
-    Assignment,
-    Batch,
-    Call,
-    Called,
-    Outcome,
-    Question,
-    Report,
-    Start,
-    Task,
-)
-from schuss.orchestrator.worker.folder import TrialFolder
+from schuss.orchestrator.hooks import client, protocol
+from schuss.orchestrator.hooks.protocol import Finished, Source, Verdict
+from schuss.orchestrator.model.messages import Batch, Outcome, Question, Start
+from schuss.orchestrator.storage.files import files_under
+from schuss.orchestrator.worker import process_tree, trial_log
+from schuss.orchestrator.worker.attempt import Attempt, outcome_of_death
+from schuss.orchestrator.worker.channel import CommandOutput
+from schuss.orchestrator.worker.checkpoints import CheckpointWatcher
+from schuss.orchestrator.worker.limits import Limits
+from schuss.orchestrator.worker.outbox import Outbox
+from schuss.orchestrator.worker.outputs import OutputKeeper
+from schuss.orchestrator.worker.reports import ReportLog
+from schuss.orchestrator.worker.saves import SaveOrder, is_log
 
-_MOST_REPORTS = 2000  # in a batch, so that none holds up the driver for long
+_WATCH_SECONDS = 0.1
+_OUTPUT_SECONDS = 2.0  # between two copies of the outputs of a trial that can be resumed
+_SAVE_SECONDS = 1.0  # for a command to save what belongs to the report at which it is stopped
+_EXIT_SECONDS = 10.0  # for the threads and exit handlers of a function that has returned
 _FULL_DISK_BYTES = 2**20
-_WATCH_SECONDS = 0.25
-_MEMORY_SECONDS = 1.0
-_GRACE_SECONDS = 5.0  # for a trial to save its files when the study's time is up
-
-
-@dataclass(frozen=True)
-class Limits:
-    timeout: float | None
-    memory: int | None
-
-
-class RunnerHandle(Protocol):
-    def send(self, message: Any, /) -> None: ...
-
-    def receive(self, timeout: float) -> Any: ...
-
-    def memory(self, exact: bool = False) -> int: ...
-
-    def log_stack(self) -> None: ...
-
-    def end(self) -> None: ...
 
 
 class Supervisor:
-    def __init__(
-        self,
-        task: Task,
-        limits: Limits,
-        assignment: Assignment,
-        folder: TrialFolder,
-        runner: RunnerHandle,
-        start: Start,
-    ) -> None:
-        self._task, self._limits, self._assignment = task, limits, assignment
-        self._folder, self._runner = folder, runner
-        self._epoch = start.epoch
-        self._best = max((pair for pair in assignment.improvements if pair[0] <= start.epoch), default=None)
-        self._batch = Batch(start)
-        self._called: float | None = None
-        self._next_memory_check = time.monotonic() + _MEMORY_SECONDS
-        self._deadline = assignment.time_left.deadline
-        self._peak_memory = 0
-        self._published_checkpoint: int | None = start.epoch or None
-        number, config, seed = assignment.number, assignment.config, assignment.seed
-        runner.send(Call(number, config, seed, folder.path, start.epoch, assignment.time_left))
+    """Runs an attempt in a thread of its own. `collect` and `answer` are called from the worker's thread."""
+
+    def __init__(self, attempt: Attempt, start: Start) -> None:
+        self._attempt, self._task = attempt, attempt.task
+        self._folder, self._process = attempt.folder, attempt.process
+        self._outbox = Outbox(start, attempt.assignment.batch_seconds)
+        self._limits = Limits(attempt.task, attempt.assignment.time_left, self._process.processes)
+        self._order = SaveOrder()
+        self._outputs = OutputKeeper(attempt.working, attempt.folder)
+        self._checkpoints = CheckpointWatcher(
+            attempt.folder, self._order, start.reports, self._open_files, self._note_checkpoint
+        )
+        self._reports = ReportLog(
+            attempt.task,
+            attempt.assignment,
+            start.reports,
+            attempt.folder.was_checkpoint_read if attempt.is_leader else lambda: True,
+            self._outbox.add,
+            self._rewind,
+        )
+        self._outbox.note_position(self._reports.count, self._reports.scored)
+        self._recorded = self._reports.count, self._reports.scored
+        self._is_first_batch = True
+        self._has_checkpoint = attempt.checkpoint is not None
+        self._is_unpublished = False
+        self._next_output_copy = 0.0
+        self._output: CommandOutput | None = None
+        self._finished: Finished | None = None
+        self._end_by = math.inf  # when the trial's process is made to end
+        self._is_ended_by_us = False
+        if attempt.is_leader:
+            self._outputs.restore()
+
+    def start(self) -> None:
+        threading.Thread(target=self._supervise, daemon=True).start()
 
     def answer(self, value: Any) -> None:
-        self._runner.send(value)
+        """Answer the question of the last batch."""
+        self._outbox.answer(value)
 
     def collect(self) -> Batch:
-        """Waits for news. The driver has recorded the previous batch by the time that it asks again."""
-        batch = self._batch
-        recorded = [self._epoch, self._scored_epoch]
-        if not batch.start:
-            self._folder.thin_checkpoints(recorded, up_to=self._epoch)
-        # A resumed trial's start goes alone: it takes back reports, and with them later checkpoints.
-        if not batch.start or not self._assignment.recorded_epochs:
-            self._gather(batch)
-        batch.seconds = time.monotonic() - self._called if self._called else 0.0
+        """Wait for news. The controller has recorded the last batch by the time that it asks again."""
+        recorded = self._recorded
+        if self._has_checkpoint and not self._is_first_batch:
+            self._folder.thin_checkpoints(recorded, up_to=recorded[0])
+        # A resumed trial's start goes at once: it takes back reports, and with them later checkpoints.
+        batch, self._recorded = self._outbox.take(
+            self._is_first_batch and bool(self._attempt.assignment.recorded)
+        )
+        self._is_first_batch, batch.seconds = False, self._limits.seconds
         if batch.outcome:
-            self._finish(batch.outcome, recorded)
-        else:
-            self._folder.thin_checkpoints([*recorded, self._epoch, self._scored_epoch], up_to=self._epoch)
-            if (newest := self._folder.newest_checkpoint(self._epoch)) != self._published_checkpoint:
-                self._folder.publish()
-                self._published_checkpoint = newest
-        self._batch = Batch()
+            self._choose_checkpoints(batch.outcome, recorded)
+            self._folder.publish()
+            self._folder.close()
+        elif self._is_unpublished:
+            self._is_unpublished = False
+            self._folder.thin_checkpoints([*recorded, *self._recorded], up_to=self._recorded[0])
+            self._folder.publish()
         return batch
 
-    @property
-    def _scored_epoch(self) -> int:
-        return self._best[0] if self._best and self._task.score == "best" else self._epoch
+    def _supervise(self) -> None:
+        client.exclude_thread()  # a trial of several workers runs in this very process
+        try:
+            self._outbox.end(self._run())
+        except BaseException as error:
+            self._outbox.end(None, error)
 
-    def _gather(self, batch: Batch) -> None:
-        due = time.monotonic() + self._assignment.batch_seconds
-        while not (batch.outcome or batch.question or len(batch.reports) == _MOST_REPORTS):
-            message = self._runner.receive(_WATCH_SECONDS)
-            if isinstance(message, Report):
-                batch.reports.append(message)
-                self._note(message)
-            elif isinstance(message, Called):
-                self._called, self._deadline = time.monotonic(), self._assignment.time_left.ends(time.time())
-            elif isinstance(message, Question):
-                batch.question = message
-            batch.outcome = message if isinstance(message, Outcome) else self._broken_limit()
-            if (batch.reports or (batch.start and self._called)) and time.monotonic() >= due:
-                return
+    def _run(self) -> Outcome:
+        attempt = self._attempt
+        try:
+            if self._task.command:
+                attempt.prepare_command()
+                pipes = Path(attempt.socket.address).parent
+                self._output = CommandOutput(self._task, pipes, self._folder.log, attempt.working.path)
+            self._call = attempt.call(self._output.paths if self._output else None)
+        except ValueError as error:
+            return Outcome("failed", error=str(error))
+        try:
+            self._process.launch()
+            outcome = self._conclude(self._watch())
+        finally:
+            if self._output:
+                self._output.close()
+        return self._keep_files(outcome)
 
-    def _note(self, report: Report) -> None:
-        self._epoch = report.epoch
-        value, sign = report.metrics.get(self._task.metric), 1 if self._task.mode == "min" else -1
-        if value is not None and (self._best is None or sign * value < sign * self._best[1]):
-            self._best = report.epoch, value
-
-    def _broken_limit(self) -> Outcome | None:
-        now, timeout, memory = time.monotonic(), self._limits.timeout, self._limits.memory
-        if timeout and self._called and now > self._called + timeout:
-            self._runner.log_stack()
-            return Outcome("failed", error=f"timeout: the trial did not end within {timeout:g} s")
-        if time.time() > self._deadline + _GRACE_SECONDS:
-            return Outcome("stopped", "time budget")
-        if now > self._next_memory_check:
-            self._next_memory_check = now + _MEMORY_SECONDS
-            self._peak_memory = max(self._peak_memory, used := self._runner.memory())
-            if memory and used > memory and (used := self._runner.memory(exact=True)) > memory:
-                error = f"out of memory: the trial used {used / 1e6:.0f} MB of {memory / 1e6:.0f} MB"
-                return Outcome("failed", error=error)
+    def _watch(self) -> int | None:
+        """Serve the trial until it ends, and return its exit status, or None if its process stays."""
+        socket, exit_channel = self._attempt.socket, self._process.exit_channel.fileno()
+        others, next_check = [exit_channel, *(self._output.descriptors if self._output else ())], 0.0
+        while not (self._finished and self._finished.stays):
+            ready = socket.wait(_WATCH_SECONDS, others)
+            self._read_output()  # first, since a line that was printed before a request comes before it
+            for request, connection in socket.requests(ready):
+                reply = self._serve(request)
+                with suppress(OSError):
+                    connection.send(reply)
+            if exit_channel in ready:
+                status = self._process.exit_status()
+                socket.disconnect()
+                return status
+            if time.monotonic() > next_check:
+                next_check = time.monotonic() + _WATCH_SECONDS
+                self._check()
         return None
 
-    def _finish(self, outcome: Outcome, recorded: list[int]) -> None:
-        if not outcome.is_clean:
-            self._runner.end()
-        if outcome.state == "failed" and shutil.disk_usage(self._folder.path).free < _FULL_DISK_BYTES:
-            outcome.cause, outcome.error = "disk", f"the disk of {self._folder.path} is full"
-        if self._peak_memory:
-            outcome.usage["peak_memory_mb"] = round(self._peak_memory / 1e6)
-        # The driver drops all but the kept one, once the end is in the journal.
-        self._folder.thin_checkpoints([*recorded, self._epoch, self._scored_epoch], up_to=math.inf)
-        outcome.checkpoint = self._folder.newest_checkpoint(self._scored_epoch)
-        self._folder.publish()
-        self._folder.close()
+    def _serve(self, request: Any) -> Any:
+        match request:
+            case protocol.Reported(metrics, source, checkpoint):
+                counts = self._report(metrics, source, Path(checkpoint) if checkpoint else None)
+                # A command is stopped from outside, unless a framework's callback can end its training.
+                is_told = not self._task.command or source == "callback"
+                if self._reports.ending and not is_told and self._is_counted(metrics, source):
+                    self._stop_command()
+                return Verdict(not (self._reports.ending and is_told), counts)
+            case protocol.Writing():
+                self._before_write(request)
+            case protocol.Saved() if self._attempt.is_leader:
+                self._checkpoints.on_saved()
+            case protocol.Ready():
+                return self._call
+            case protocol.AskInfo():
+                return self._call.info
+            case protocol.AskRunId():
+                return self._outbox.ask(Question.RUN_ID)
+            case protocol.Imported(modules):
+                self._process.preload(modules)
+            case protocol.Called(source):
+                is_named = self._task.metric_pattern or self._task.metric_file
+                self._reports.source = "code" if is_named else self._reports.source or source
+                self._limits.start_clock()
+                self._outbox.announce()
+            case Finished():
+                self._finished, self._end_by = request, time.monotonic() + _EXIT_SECONDS
+        return None
+
+    def _read_output(self, is_final: bool = False) -> None:
+        source: Source = "code" if self._task.metric_pattern or self._task.metric_file else "output"
+        for metrics in self._output.read(is_final) if self._output else ():
+            self._report(metrics, source)
+            if self._reports.ending and self._is_counted(metrics, source) and not is_final:
+                self._stop_command()
+
+    def _is_counted(self, metrics: dict[str, float], source: Source) -> bool:
+        return source == self._reports.source and self._task.metric in metrics
+
+    def _report(self, metrics: dict[str, float], source: Source, checkpoint: Path | None = None) -> bool:
+        """Take metrics, and return whether they count. If the trial must stop, `ending` is then set."""
+        reports, now = self._reports, time.time()
+        if not reports.add(metrics, source):
+            return False
+        if self._attempt.is_leader and not self._is_ended_by_us:
+            self._checkpoints.on_report(reports.count, now, checkpoint)
+        self._outbox.note_position(reports.count, reports.scored)
+        if not reports.ending and reports.is_at_milestone and not self._outbox.ask(Question.GO_ON):
+            reports.ending = Outcome("stopped", "early stopping")
+        if not reports.ending and self._limits.is_out_of_time and not reports.has_reached_end:
+            reports.ending = Outcome("stopped", "time budget")
+        self._order.note_report(time.time())
+        return True
+
+    def _rewind(self, count: int, is_current: bool) -> None:
+        self._outbox.rewind(count)
+        self._checkpoints.rewind(count, is_current)
+
+    def _before_write(self, write: protocol.Writing) -> None:
+        if (
+            write.action not in ("touch", "remove tree")
+            and not is_log(write.path)
+            and self._attempt.is_leader
+        ):
+            self._order.note_write(write.path, time.time(), write.follows_report)
+            if self._task.command and self._end_by < math.inf:
+                if self._order.follows_report(write.path) is False:
+                    self._terminate()  # this file would belong to the next epoch
+                elif not self._is_ended_by_us:
+                    self._end_by = time.monotonic() + _SAVE_SECONDS
+            if not self._is_ended_by_us:
+                self._checkpoints.before_write(write.path, write.thread)
+        self._attempt.working.before_write(write.path, write.action)
+
+    def _stop_command(self) -> None:
+        """Stop a command once it has saved what belongs to its last report, and at once if it reports again."""
+        if self._end_by == math.inf and self._order.may_save_after_reports:
+            self._end_by = time.monotonic() + _SAVE_SECONDS
+        else:
+            self._terminate()
+
+    def _terminate(self) -> None:
+        if self._is_ended_by_us:
+            return
+        self._checkpoints.copy_finished_save()
+        self._is_ended_by_us, self._end_by = True, time.monotonic() + process_tree.GRACE_SECONDS
+        process_tree.send_signal(self._process.processes(), signal.SIGTERM)
+
+    def _check(self) -> None:
+        trial_log.trim(self._folder.log, slack=trial_log.TAIL_BYTES)
+        if not self._is_ended_by_us and (outcome := self._limits.broken()):
+            if self._limits.has_timed_out and not self._task.command:
+                self._process.log_stack()
+                time.sleep(_WATCH_SECONDS)
+            self._checkpoints.copy_finished_save(waits=False)
+            if not self._finished:
+                self._reports.ending = self._reports.ending or outcome
+            self._is_ended_by_us, self._end_by = True, 0.0
+        if time.monotonic() > self._end_by:
+            if not self._is_ended_by_us and self._is_saving():
+                self._end_by = time.monotonic() + _WATCH_SECONDS
+            elif self._task.command and not self._is_ended_by_us:
+                self._terminate()
+            else:
+                self._process.kill()
+        elif self._attempt.is_leader and not self._is_ended_by_us:
+            self._checkpoints.look()
+            if self._has_checkpoint and time.monotonic() > self._next_output_copy:
+                self._copy_outputs()
+
+    def _open_files(self) -> set[str]:
+        return process_tree.files_being_written(self._process.processes())
+
+    def _is_saving(self) -> bool:
+        """Return whether the trial has a file open that it has written to within the last seconds."""
+        for path in self._open_files():
+            with suppress(OSError):
+                if not is_log(path) and 0 <= time.time() - Path(path).stat().st_mtime < _EXIT_SECONDS:
+                    return True
+        return False
+
+    def _note_checkpoint(self) -> None:
+        """Copy the outputs too, since a resumed trial needs them as they were at its checkpoint."""
+        self._has_checkpoint = self._is_unpublished = True
+        self._outbox.announce()
+        if not self._finished:
+            self._copy_outputs()
+
+    def _copy_outputs(self) -> None:
+        self._next_output_copy = time.monotonic() + _OUTPUT_SECONDS
+        if self._outputs.copy(self._open_files):
+            self._is_unpublished = True
+            self._outbox.announce()
+
+    def _conclude(self, status: int | None) -> Outcome:
+        """Work out how the trial has ended, and copy its last checkpoint if that can be trusted."""
+        reports, finished = self._reports, self._finished
+        self._read_output(is_final=True)
+        has_ended_itself = (finished and not finished.error) or (self._task.command and status == 0)
+        if has_ended_itself and not (self._task.command and self._is_ended_by_us):
+            count = reports.count
+            reports.conclude(finished.returned if finished else None)
+            if self._attempt.is_leader:
+                if reports.count != count:
+                    self._checkpoints.on_report(reports.count, time.time())
+                self._checkpoints.on_end()
+        if reports.ending:
+            return reports.ending
+        if finished and finished.error:
+            self._checkpoints.on_error(reports.has_reached_end)
+            return Outcome("failed", "import" if finished.is_import_error else None, finished.error)
+        if not has_ended_itself:
+            return self._failure(status or 0)
+        if (missing := reports.missing()) and self._attempt.is_leader:
+            is_silent = self._output and not reports.count
+            return Outcome(
+                "failed",
+                "no metric",
+                self._output.explain_no_report() if self._output and is_silent else missing,
+            )
+        return reports.diverged() if reports.has_diverged else Outcome("completed", source=reports.source)
+
+    def _failure(self, status: int) -> Outcome:
+        if not self._output or not self._call.arguments:
+            return outcome_of_death(status)
+        if status > 0:
+            self._checkpoints.on_error(self._reports.has_reached_end)
+        outcome = outcome_of_death(status, self._call.arguments[0])
+        if outcome.cause is None:
+            outcome.error = "\n".join([f"{outcome.error}.", *self._output.tail()])
+        return outcome
+
+    def _keep_files(self, outcome: Outcome) -> Outcome:
+        trial_log.trim(self._folder.log)
+        if changed := self._attempt.project.changed_behind_link():
+            return Outcome("failed", "shared file", changed)
+        if outcome.state == "failed" and outcome.cause != "lost":
+            for path in (self._folder.path, self._attempt.working.path):
+                if shutil.disk_usage(path).free < _FULL_DISK_BYTES:
+                    return Outcome("failed", "disk", f"the disk of {path} is full")
+        # The outputs of a trial that was cut off may be torn, and their last copy is not.
+        if self._attempt.is_leader and outcome.cause != "lost":
+            outcome.outputs, outcome.output_digests = self._outputs.move()
+            outcome.artifacts = len(files_under(self._folder.artifacts)) or None
+        outcome.usage = dict((self._finished and self._finished.usage) or {})
+        if self._limits.peak_memory:
+            outcome.usage["peak_memory_mb"] = round(self._limits.peak_memory / 1e6)
+        return outcome
+
+    def _choose_checkpoints(self, outcome: Outcome, recorded: tuple[int, int]) -> None:
+        """Name the checkpoints to keep. The controller drops the others once the end is in the journal."""
+        folder, reports = self._folder, self._reports
+        if not self._has_checkpoint:
+            return
+        folder.thin_checkpoints([*recorded, reports.count, reports.scored], up_to=math.inf)
+        scored, last = folder.newest_checkpoint(reports.scored), folder.newest_checkpoint(reports.count)
+        outcome.checkpoint = last if scored is None else scored
+        if outcome.checkpoint is None:
+            return
+        outcome.checkpoint_epoch = reports.epoch_of(outcome.checkpoint)
+        # Under `score: best`, a later save of the same files as the scored one is of no use.
+        is_superseded = (
+            self._task.scoring.score == "best"
+            and scored == reports.scored
+            and not self._checkpoints.has_final_files
+        )
+        if last != outcome.checkpoint and (outcome.state == "failed" or not is_superseded):
+            outcome.last_checkpoint = last
+        kept = (outcome.checkpoint, outcome.last_checkpoint)
+        outcome.spare_checkpoints = [number for number in folder.checkpoint_numbers() if number not in kept]

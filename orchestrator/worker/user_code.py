@@ -4,38 +4,46 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from contextlib import closing
-from functools import partial, reduce
+from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from schuss.orchestrator.hooks.client import Client, StopTrial, stack_of
 from schuss.orchestrator.hooks.ray_tune import is_tune_class, run_tune_class
-from schuss.orchestrator.model.messages import Task
-from schuss.orchestrator.worker.reporter import Reporter
 
 Trainable = Callable[[dict[str, Any]], Any]
 
 
-def load(task: Task) -> Trainable:
-    if task.command is not None:
-        from schuss.orchestrator.command import Command
-
-        return partial(Command(task.command, task.command_style).run, metric=task.metric)
-    assert task.trainable
-    location, _, name = task.trainable.rpartition(":")
+def load(reference: str, preloaded: Collection[str] = ()) -> Trainable:
+    """Import `file.py:function` or `package.module:function`, as if Python had started in this folder."""
+    location, _, name = reference.rpartition(":")
+    is_file = location.endswith(".py")
     sys.argv = [location]  # for a module that parses its arguments as it loads
     sys.path.insert(0, str(Path.cwd()))
-    module = (
-        _import_file(Path(location).absolute())
-        if location.endswith(".py")
-        else importlib.import_module(location)
-    )
+    _forget_shadowed(preloaded, {Path(), Path(location).parent if is_file else Path()})
+    module = _import_file(Path(location).absolute()) if is_file else importlib.import_module(location)
     trainable: Any = reduce(getattr, name.split("."), module)
     if not callable(trainable):
         raise TypeError(f"{name} is no function, but {type(trainable).__name__}")
     return trainable
+
+
+def _forget_shadowed(preloaded: Collection[str], folders: set[Path]) -> None:
+    """Let the user's `datasets.py` win over a module of that name which a library has brought in."""
+    if not preloaded:
+        return
+    own = {
+        path.stem
+        for folder in folders
+        for path in folder.iterdir()
+        if path.stem in preloaded and (path.suffix == ".py" or (path / "__init__.py").exists())
+    }
+    for name in preloaded if own else ():
+        if name.partition(".")[0] in own:
+            del sys.modules[name]
 
 
 def _import_file(file: Path) -> ModuleType:
@@ -54,21 +62,27 @@ def _import_file(file: Path) -> ModuleType:
     return module
 
 
-def call(trainable: Trainable, reporter: Reporter) -> Any:
-    """Runs the trial to its end, and returns what it returned."""
+def call(trainable: Trainable, trial: Client) -> Any:
+    """Run the trial to its end, and return what it returned. Raises StopTrial if it is stopped."""
     if is_tune_class(trainable):
-        return run_tune_class(trainable, reporter)
-    result = trainable(reporter.call.config)
+        return run_tune_class(trainable)
+    result = trainable(trial.info.config)
     if not inspect.isgenerator(result):
         return result
     with closing(result):
-        return _drain(result, reporter)
+        return _drain(result, trial)
 
 
-def _drain(epochs: Generator[Any, Any, Any], reporter: Reporter) -> Any:
+def _drain(epochs: Generator[Any, Any, Any], trial: Client) -> Any:
     while True:
         try:
             values = next(epochs)
         except StopIteration as end:
             return end.value
-        reporter.report(values)
+        paused = []
+        inner: Any = epochs
+        while inspect.isgenerator(inner) and inner.gi_frame:
+            paused.append(inner.gi_frame)
+            inner = inner.gi_yieldfrom
+        if not trial.report(values, "code", stack=stack_of(inspect.currentframe(), *paused)).goes_on:
+            raise StopTrial

@@ -3,7 +3,7 @@
 import time
 from contextlib import contextmanager
 
-from schuss.orchestrator.execution.resume import resumed
+from schuss.orchestrator.execution.run_start import resumed
 
 
 class Recording:
@@ -17,7 +17,7 @@ class Recording:
         return number
 
     def start(self, number, epoch=0):
-        self.record("start", trial=number, epoch=epoch, node="10.0.0.1", gpus=[], seconds=0.0)
+        self.record("start", trial=number, reports=epoch, node="10.0.0.1", gpus=[], seconds=0.0)
 
     def report(self, number, losses, **others):
         first = self.history.trials[number].epochs + 1
@@ -47,7 +47,7 @@ class Recording:
 
 
 @contextmanager
-def recording(study, fresh=False):
+def recording(study, fresh=False, keep_results=False):
     notices = []
-    with resumed(study, fresh, notices) as recorder:
+    with resumed(study, notices.append, fresh, keep_results) as recorder:
         yield Recording(recorder, notices)

@@ -1,57 +1,43 @@
-"""Keeps one trial from spoiling the next in the same process."""
+"""Resets a process between two trials, for studies with `reuse_process`."""
 
-import ctypes
 import gc
-import multiprocessing.resource_tracker
 import os
 import sys
 import threading
-from collections.abc import Callable
-from pathlib import Path
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 import psutil
+from wrapt import register_post_import_hook
 
-_PR_SET_CHILD_SUBREAPER = 36
+from schuss.orchestrator.worker import process_tree
+
 _GPU_LEAK_BYTES = 64 * 2**20
-
-# How to seed each library, as soon as the trial has imported it.
-SEEDERS: dict[str, Callable[[Any, int], Any]] = {
-    "random": lambda module, seed: module.seed(seed),
-    "numpy.random": lambda module, seed: module.seed(seed),
-    "torch": lambda module, seed: module.manual_seed(seed),
-}
-
-
-def adopt_orphans() -> None:
-    """A process that a trial left in the background then still counts as our child."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 class Baseline:
-    """The process as it was once the user's code had loaded."""
+    """The state of the process just after the user's code was loaded."""
 
     def __init__(self) -> None:
+        process_tree.adopt_orphans()
         self._environment = dict(os.environ)
-        self._folder = Path.cwd()
         self._streams = sys.stdout, sys.stderr
         self._threads = set(threading.enumerate())
         self._children = _children()
         self._torch_settings: tuple[Any, ...] | None = None
         self._gpu_bytes = 0
         self._most_gpu_bytes: int | None = None
+        register_post_import_hook(self._note_torch, "torch")
 
-    def note_torch(self, torch: ModuleType) -> None:
-        self._torch_settings = self._torch_settings or _settings_of(torch)
+    def _note_torch(self, torch: ModuleType) -> None:
+        self._torch_settings = _settings_of(torch)
 
     def restore(self) -> bool:
-        """Undoes what can be undone, and returns whether nothing else is left."""
+        """Undo what can be undone, and return whether the process is fit for another trial."""
         if os.environ != self._environment:
             os.environ.clear()
             os.environ.update(self._environment)
-        os.chdir(self._folder)
         sys.stdout, sys.stderr = self._streams
         threads = [thread for thread in threading.enumerate() if thread not in self._threads]
         # tqdm keeps one idle thread for good, and a dummy stands for a thread of a C library.
@@ -100,31 +86,10 @@ def _settings_of(torch: ModuleType) -> tuple[Any, ...]:
 
 
 def _children() -> set[int]:
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:  # the usual case, and far cheaper than a look at every process
-        return set()
-    tracker = getattr(multiprocessing.resource_tracker._resource_tracker, "_pid", None)
-    return {child.pid for child in psutil.Process().children()} - {tracker}
-
-
-def _torch_on_gpu() -> ModuleType | None:
-    torch = sys.modules.get("torch")
-    return torch if torch and torch.cuda.is_initialized() else None
-
-
-def wait_for_gpu() -> None:
-    """A kernel's fault is raised only at the next wait, which must not be the next trial's."""
-    if torch := _torch_on_gpu():
-        torch.cuda.synchronize()
-
-
-def take_gpu_usage() -> dict[str, float]:
-    if not (torch := _torch_on_gpu()):
-        return {}
-    devices = range(torch.cuda.device_count())
-    peak = sum(map(torch.cuda.max_memory_allocated, devices))
-    for device in devices:
-        torch.cuda.reset_peak_memory_stats(device)
-    return {"peak_gpu_memory_mb": round(peak / 1e6)}
+    """Return the child processes, but for the helper that `multiprocessing` keeps for good."""
+    found = set()
+    for child in psutil.Process().children() if process_tree.has_children() else ():
+        with suppress(psutil.Error):
+            if "multiprocessing.resource_tracker" not in " ".join(child.cmdline()):
+                found.add(child.pid)
+    return found

@@ -1,0 +1,363 @@
+"""Decides what runs, stops, is retried and is kept, and records each decision in the journal."""
+
+import math
+import re
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from itertools import groupby
+from typing import Any, Protocol
+
+import numpy as np
+
+from schuss.orchestrator.controller import budget
+from schuss.orchestrator.errors import InputError, SchussError
+from schuss.orchestrator.hooks.protocol import Source
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.messages import Assignment, Batch, Outcome, Report, TimeLeft
+from schuss.orchestrator.model.retention import worth_keeping
+from schuss.orchestrator.model.trial import Trial
+from schuss.orchestrator.storage.files import CHECKPOINTS, LARGE_OUTPUTS, trial_key
+from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.wording import listed
+
+_FAILURES_TO_GIVE_UP = 5
+_MISMATCHES_TO_GIVE_UP = 2  # trials that gave no metric or had no end, before any has completed
+_BATCHES_A_SECOND = 50  # from all running trials together, which leaves the loop mostly free
+_END_FIELDS = (
+    "cause",
+    "error",
+    "source",
+    "checkpoint",
+    "checkpoint_epoch",
+    "last_checkpoint",
+    "artifacts",
+    "outputs",
+    "usage",
+)
+
+
+class Journal(Protocol):
+    history: History
+
+    def record(self, event: str, **fields: Any) -> Trial | None: ...
+
+
+class Search(Protocol):
+    """Chooses configs and stops weak trials. A new one has learnt all that the history holds."""
+
+    @property
+    def reason_to_end(self) -> str | None: ...
+
+    def suggest(self, number: int) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        """Return a config and why it was chosen, or None if there is none to give now."""
+
+    def milestones(self, trial: Trial) -> tuple[float, ...]:
+        """Return the progress at which a trial may be stopped."""
+
+    def add(self, trial: Trial) -> None:
+        """Learn of a trial that `suggest` did not choose."""
+
+    def rewind(self, trial: Trial) -> None:
+        """Learn that a trial has taken reports back."""
+
+    def report(self, trial: Trial, epoch: float, value: float) -> bool:
+        """Learn a value of the metric, and return whether the trial should go on."""
+
+    def finish(self, trial: Trial) -> None: ...
+
+
+class Listener(Protocol):
+    def notice(self, text: str) -> None: ...
+
+    def trial_ended(self, trial: Trial) -> None: ...
+
+
+class Controller:
+    """Runs one run of a study. It never waits, and does nothing but through its arguments.
+
+    Args:
+        study: The study file.
+        journal: Takes the records, and holds the history that they tell.
+        make_search: Builds a search from the present history.
+        listener: Hears what the user should be told.
+        remove: Removes a folder of the study's storage, by its key.
+        clock: Returns the Unix time.
+    """
+
+    def __init__(
+        self,
+        study: StudyFile,
+        journal: Journal,
+        make_search: Callable[[], Search],
+        listener: Listener,
+        remove: Callable[[str], object],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._study, self._settings, self._journal = study, study.settings, journal
+        self._make_search, self._listener, self._remove, self._clock = make_search, listener, remove, clock
+        self._history = history = journal.history
+        self._search = make_search()
+        self.active: set[int] = set()  # the trials that have been assigned
+        self.started: set[int] = set()  # those of them that a worker has begun
+        self._waiting = deque(history.unfinished.values())
+        self._added: dict[str, dict[str, Any]] = {}
+        self._rechecks = deque(budget.to_recheck(history))
+        self._confirmations: deque[Trial] | None = None
+        self._deadline: float | None = None
+        self._kept = worth_keeping(history, history.ranked())
+        current = [trial for trial in history.trials.values() if not trial.is_outdated]
+        completed = [trial for trial in current if trial.state == "completed"]
+        self._has_values = any(trial.curve_values for trial in current)
+        self._has_completed = bool(completed)
+        self._source: Source | None = completed[-1].end.get("source") if completed else None
+        self._early_errors: list[str] = []
+        self._mismatches: Counter[str] = Counter()
+        self._last_outputs: tuple[Any, dict[str, str]] | None = None, {}  # None once the user has been told
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self._seconds_left <= 0
+
+    @property
+    def reason_to_end(self) -> str | None:
+        """Why no further config is searched for."""
+        if self.is_out_of_time:
+            return budget.OUT_OF_TIME
+        return budget.reason_for_no_new_trial(self._history) or self._search.reason_to_end
+
+    @property
+    def known_additions(self) -> set[str]:
+        """The ids of the configs that have come by hand."""
+        return {*self._history.added, *self._added}
+
+    def add(self, configs: Mapping[str, dict[str, Any]]) -> None:
+        """Queue configs that the user chose by hand, each under its id."""
+        self._added |= {entry: configs[entry] for entry in configs if entry not in self._history.added}
+
+    def assign(self, slots: int) -> Assignment | None:
+        """Return the next attempt to run, or None if there is none until an active one has ended."""
+        if len(self.active) >= slots:
+            return None
+        trial = self._take_recheck() or self._take_waiting() or self._take_added()
+        trial = trial or self._take_suggested() or self._take_confirmation()
+        if trial is None:
+            return None
+        self.active.add(trial.number)
+        return self._assignment(trial, slots)
+
+    def receive(self, number: int, batch: Batch) -> bool:
+        """Record a trial's news, and return whether it should go on. Raises SchussError to end the study."""
+        if number not in self.active:  # its worker died after the last batch
+            return False
+        trial, seconds = self._history.trials[number], round(batch.seconds, 3)
+        if batch.start:
+            self.started.add(number)
+            if self._deadline is None:  # only now, since workers can take minutes to come
+                self._deadline = self._clock() + self._seconds_left
+            self._rewind(trial, "start", seconds=seconds, **vars(batch.start))
+        if batch.rewind is not None:
+            self._rewind(trial, "rewind", reports=batch.rewind)
+        goes_on = self._record_reports(trial, batch.reports, seconds)
+        if batch.outcome:
+            self.active.discard(number)
+            self.started.discard(number)
+            self._conclude(trial, batch.outcome, seconds)
+        return goes_on
+
+    @property
+    def _seconds_left(self) -> float:
+        if self._deadline is not None:
+            return self._deadline - self._clock()
+        return (self._settings.time or math.inf) - self._history.running_seconds
+
+    def _take_recheck(self) -> Trial | None:
+        if not self._rechecks or self.is_out_of_time or budget.reason_for_no_new_trial(self._history):
+            return None
+        original = self._rechecks.popleft()
+        return self._add_trial(original.config, {"source": "recheck"}, rechecks=original.number)
+
+    def _take_waiting(self) -> Trial | None:
+        is_rechecking = any(not trial.end and not trial.is_outdated for trial in self._history.rechecks)
+        for _ in range(len(self._waiting)):
+            trial = self._waiting.popleft()
+            if trial.confirms is None and self.is_out_of_time:
+                self._journal.record("end", trial=trial.number, state="stopped", cause="time budget")
+            elif trial.is_outdated and trial.epochs and is_rechecking:
+                self._waiting.append(trial)  # it keeps its checkpoint if the old values count again
+            else:
+                return trial
+        return None
+
+    def _take_added(self) -> Trial | None:
+        if not self._added or self.is_out_of_time:
+            return None
+        entry = next(iter(self._added))
+        return self._add_trial(self._added.pop(entry), {"source": "added", "id": entry})
+
+    def _take_suggested(self) -> Trial | None:
+        suggested = None if self.reason_to_end else self._search.suggest(len(self._history.trials))
+        return self._record_trial(*suggested) if suggested else None
+
+    def _take_confirmation(self) -> Trial | None:
+        if self._confirmations is None:
+            if any(trial.confirms is None for trial in self._history.unfinished.values()):
+                return None
+            self._confirmations = deque(budget.to_confirm(self._history))
+        if not self._confirmations:
+            return None
+        original = self._confirmations.popleft()
+        return self._record_trial(original.config, {"source": "confirm"}, confirms=original.number)
+
+    def _add_trial(self, config: dict[str, Any], reason: dict[str, Any], **more: Any) -> Trial:
+        trial = self._record_trial(config, reason, **more)
+        self._search.add(trial)
+        return trial
+
+    def _record_trial(self, config: dict[str, Any], reason: dict[str, Any], **more: Any) -> Trial:
+        number, config = len(self._history.trials), self._study.trial_config(config)
+        self._journal.record("trial", trial=number, config=config, reason=reason, **more)
+        return self._history.trials[number]
+
+    def _assignment(self, trial: Trial, slots: int) -> Assignment:
+        settings, seed = self._settings, _seed_of(*trial.seed_key)
+        is_new = trial.is_outdated or not trial.attempts
+        time_left = TimeLeft(self._seconds_left, math.inf if self._deadline is None else self._deadline)
+        return Assignment(
+            number=trial.number,
+            config=self._study.restore(trial.config),
+            seed=seed,
+            import_seed=_seed_of(self._history.first_seed) if trial.confirms is None else seed,
+            is_new=is_new,
+            recorded=[] if is_new else trial.standing_reports((settings.metric, settings.progress_name)),
+            max_progress=self._study.max_progress(trial.config),
+            milestones=self._search.milestones(trial) if trial.confirms is trial.rechecks is None else (),
+            source=self._source,
+            time_left=time_left if trial.confirms is None else TimeLeft(),
+            batch_seconds=max(1.0, slots / _BATCHES_A_SECOND),
+        )
+
+    def _rewind(self, trial: Trial, event: str, **fields: Any) -> None:
+        """Record an event that takes a trial's later reports back."""
+        had_reports = bool(trial.curve_values)
+        self._journal.record(event, trial=trial.number, **fields)
+        if had_reports:
+            self._search.rewind(trial)
+
+    def _record_reports(self, trial: Trial, reports: list[Report], seconds: float) -> bool:
+        for names, group in groupby(reports, lambda report: report.metrics.keys()):
+            numbers, epochs, times, rows = map(list, zip(*group, strict=True))
+            self._journal.record(
+                "reports",
+                trial=trial.number,
+                seconds=seconds,
+                **({} if numbers == epochs else {"numbers": numbers}),
+                epochs=epochs,
+                times=[round(moment, 3) for moment in times],
+                metrics={name: [row[name] for row in rows] for name in names},
+            )
+        goes_on, metric = True, self._settings.metric
+        for report in reports:
+            if metric in report.metrics:
+                self._has_values = True
+                goes_on = self._search.report(trial, report.epoch, report.metrics[metric])
+        return goes_on
+
+    def _conclude(self, trial: Trial, outcome: Outcome, seconds: float) -> None:
+        self._raise_if_fatal(trial, outcome)
+        if outcome.cause in ("lost", "memory") and trial.lost_attempts < self._settings.retries:
+            self._journal.record("lost", trial=trial.number, error=outcome.error)
+            self._listener.notice(f"Trial {trial.number} runs again: {outcome.error}.")
+            self._waiting.append(trial)
+            return
+        original = None if trial.rechecks is None else self._history.trials[trial.rechecks]
+        was_outdated = original is not None and original.is_outdated
+        details = {name: value for name in _END_FIELDS if (value := getattr(outcome, name)) not in (None, {})}
+        details |= {"seconds": seconds} if seconds else {}
+        self._journal.record("end", trial=trial.number, state=outcome.state, **details)
+        self._search.finish(trial)
+        self._drop_files(trial, outcome)
+        self._listener.trial_ended(trial)
+        if original and original.is_outdated != was_outdated:
+            self._note_verdict(trial, original)
+        if outcome.state == "completed":
+            self._has_completed, self._source = True, outcome.source
+        self._note_outputs(trial, outcome.output_digests)
+        self._raise_if_hopeless(outcome)
+
+    def _note_verdict(self, recheck: Trial, original: Trial) -> None:
+        """Act on a recheck that has changed which values are comparable."""
+        self._search, self._confirmations = self._make_search(), None
+        self._rechecks.clear()
+        self._listener.notice(
+            f"Trial {recheck.number} did not give the value of trial {original.number}, so the earlier values do not count."
+            if original.is_outdated
+            else f"Trial {recheck.number} gave the value of trial {original.number} again, so the earlier values count."
+        )
+
+    def _drop_files(self, trial: Trial, outcome: Outcome) -> None:
+        """Remove the large files that a trial's end has made needless. A failed trial may yet go on from its own."""
+        for number in outcome.spare_checkpoints:
+            self._remove(f"{trial_key(trial.number)}/{CHECKPOINTS}/{number}")
+        if trial.state == "failed" or (trial.is_scored and self._settings.keep_checkpoints == "all"):
+            return
+        rivals = [*self._kept, trial]
+        if trial.is_candidate:
+            self._kept = worth_keeping(self._history, rivals)
+        kept = {each.number for each in self._kept}
+        for beaten in (each for each in rivals if each.number not in kept):
+            if "checkpoint" in beaten.end:
+                self._remove(f"{trial_key(beaten.number)}/{CHECKPOINTS}")
+            if LARGE_OUTPUTS in beaten.end.get("outputs", ()):
+                self._remove(f"{trial_key(beaten.number)}/{LARGE_OUTPUTS}")
+
+    def _note_outputs(self, trial: Trial, digests: dict[str, str]) -> None:
+        """Tell the user, once, if trials with different configs write the same large files."""
+        if self._last_outputs is None or not digests:
+            return
+        config, earlier = self._last_outputs
+        same = (
+            [name for name in digests if earlier.get(name) == digests[name]] if config != trial.config else []
+        )
+        self._last_outputs = None if same else (trial.config, digests)
+        if tops := sorted({name.replace("_parent/", "../") for name in map(_top_of, same)}):
+            self._listener.notice(
+                f"Every trial fetches or builds the same data in {listed(tops)}, since each has a folder of its own. "
+                f"To keep one copy, add `shared: [{', '.join(tops)}]` to the study file."
+            )
+
+    def _raise_if_fatal(self, trial: Trial, outcome: Outcome) -> None:
+        """Raise for a fault that is not the trial's own. The trial stays unfinished, and so runs again later."""
+        if outcome.cause == "import" and not self._has_values:
+            raise InputError(f"{self._settings.trainable} cannot be loaded: {outcome.error}")
+        if outcome.cause == "disk":
+            raise SchussError(f"{outcome.error}. The journal is intact, and the same command goes on.")
+        if outcome.cause == "shared file":
+            raise SchussError(
+                f"{outcome.error} was changed while trial {trial.number} ran. It is too large to copy, so all trials "
+                "reach it through a link, and they could see each other's writes. If the trials write it, move it out "
+                "of the study's folder. If they are meant to share it, list it under `shared`."
+            )
+
+    def _raise_if_hopeless(self, outcome: Outcome) -> None:
+        if outcome.cause in ("no metric", "no end") and not self._has_completed:
+            self._mismatches[outcome.cause] += 1
+            if self._mismatches[outcome.cause] == _MISMATCHES_TO_GIVE_UP:
+                raise SchussError(str(outcome.error))
+        elif not self._has_values:
+            self._early_errors.append(outcome.error or "")
+            # One fault may name each trial's own sizes and paths.
+            kinds = {re.sub(r"\d[\d.e+-]*", "", error.partition("\n")[0]) for error in self._early_errors}
+            if len(self._early_errors) == _FAILURES_TO_GIVE_UP and len(kinds) == 1 and outcome.error:
+                raise SchussError(
+                    f"the first {_FAILURES_TO_GIVE_UP} trials all failed: {self._early_errors[0]}"
+                )
+
+
+def _seed_of(*key: int) -> int:
+    return int(np.random.SeedSequence([*key] if len(key) > 1 else [*key, 0, 1]).generate_state(1)[0] >> 1)
+
+
+def _top_of(name: str) -> str:
+    """Return the first part of an output's path that lies below the folders above the study's."""
+    return re.sub(r"^((?:_parent/)*[^/]+).*", r"\1", name, flags=re.DOTALL)

@@ -1,0 +1,71 @@
+"""Opens a study's journal for a run."""
+
+import platform
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from schuss.orchestrator.controller.resume import begin_run, is_false_start
+from schuss.orchestrator.execution.warm_start import read_prior
+from schuss.orchestrator.storage.storage import Recorder
+from schuss.orchestrator.study.definition import describe
+from schuss.orchestrator.study.identity import remember
+from schuss.orchestrator.study.loading import StudyFile
+
+_PACKAGES = ("schuss", "ray", "mlflow", "torch", "numpy", "scipy")
+
+
+@contextmanager
+def resumed(
+    study: StudyFile, notify: Callable[[str], None], fresh: bool = False, keep_results: bool = False
+) -> Iterator[Recorder]:
+    """Hold the study's lock, record the start of a run, and yield the journal."""
+    storage = study.storage
+    with storage.locked():
+        if storage.exists() and (fresh or is_false_start(study, storage.read())):
+            notify(f"The stored study was set aside as {storage.set_aside()}.")
+        with storage.recording() as recorder:
+            _claim(study, notify, is_new=not recorder.history.run)
+            for index, source in enumerate(describe(study)["warm_start"]):
+                if not recorder.history.prior_for(source):
+                    recorder.record("prior", source=source, **read_prior(study, index))
+                    notify(f"Learning from {len(recorder.history.priors[-1]['trials'])} earlier trials.")
+            begin_run(
+                study,
+                recorder,
+                notify,
+                keep_results,
+                commit=_git_commit(study.folder),
+                versions=_versions(),
+                stored_as=storage.name,
+            )
+            yield recorder
+
+
+def _claim(study: StudyFile, notify: Callable[[str], None], is_new: bool) -> None:
+    storage, name = study.storage, study.settings.name
+    storage.claim()
+    if storage.project and not study.sent_from:
+        remember(storage.project, study.folder)
+    if is_new and storage.name != name:
+        notify(
+            f"Another project has a study called {name} in this storage, so this one is kept as {storage.name}. "
+            f"To go on with the other one instead, add `name: {name}` to the study file."
+        )
+
+
+def _versions() -> str:
+    lines = [f"# Python {platform.python_version()}\n"]
+    for name in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            lines.append(f"{name}=={version(name)}\n")
+    return "".join(lines)
+
+
+def _git_commit(folder: Path) -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "rev-parse", "HEAD"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout.strip()
+    return None

@@ -1,0 +1,113 @@
+"""The requests that a trial's processes send to their supervisor. Each waits for a reply.
+
+Every Python process of a trial imports this module as it starts, so it must stay light.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+SOCKET_VARIABLE = "SCHUSS_SOCKET"
+
+# The ways in which a trial can give its metric, the most trusted first. "code" is a report that the user
+# wrote for a tuner, or one that `metric_pattern` or `metric_file` names.
+Source = Literal["code", "callback", "output", "mlflow"]
+
+
+class TrialInfo(NamedTuple):
+    """What a trial's processes know of the trial."""
+
+    number: int
+    study: str
+    config: dict[str, Any]
+    metric: str
+    other_metrics: frozenset[str]
+    progress_key: str | None
+    max_progress: float | None
+    resources: dict[str, float]
+    is_command: bool
+    is_leader: bool  # false in the further workers of a trial, whose reports and files are dropped
+    is_resumed: bool  # whether the checkpoint folder was filled from an earlier attempt
+    resumed_reports: int
+    tracking_uri: str  # empty if the tracker cannot be reached from this machine
+    folder: str  # where the supervisor keeps the trial's files
+    artifacts: str
+    checkpoint: str
+    study_folder: str
+    working_folder: str
+    private_root: str | None  # the working folder's copy of the file system; None if trials share theirs
+
+
+class Call(NamedTuple):
+    """What a runner needs to start a trial."""
+
+    info: TrialInfo
+    trainable: str | None
+    arguments: list[str] | None
+    seed: int
+    import_seed: int
+    variables: dict[str, str]
+    streams: tuple[str, str]  # the paths to open as standard output and standard error
+    reuse_process: bool
+    sets_variables: bool
+    uses_mlflow: bool
+
+
+class Ready(NamedTuple):
+    """A runner asks for its next `Call`."""
+
+
+class AskInfo(NamedTuple):
+    """Asks for the `TrialInfo`."""
+
+
+class AskRunId(NamedTuple):
+    """Asks for the id of the trial's MLflow run. The reply is None if the tracker cannot be reached."""
+
+
+class Called(NamedTuple):
+    """The user's code is loaded, and the trial's clock starts."""
+
+    source: Source | None  # set if the kind of trainable shows how it reports
+
+
+class Imported(NamedTuple):
+    """Library modules that later trials may find loaded."""
+
+    modules: list[str]
+
+
+class Reported(NamedTuple):
+    """Metrics from one source. The reply is a `Verdict`."""
+
+    metrics: dict[str, float]
+    source: Source
+    checkpoint: str | None = None  # a folder that holds the state of this very report
+
+
+class Verdict(NamedTuple):
+    """The reply to a report."""
+
+    goes_on: bool
+    counts: bool  # false if the trial's reports are taken from another source
+
+
+class Saved(NamedTuple):
+    """The checkpoint folder is whole, and holds the state of the latest report."""
+
+
+class Writing(NamedTuple):
+    """A process is about to change a path."""
+
+    path: str
+    action: Literal["replace", "modify", "rename", "touch", "remove tree"]  # "touch" changes only its folder
+    follows_report: bool | None = None  # whether the code that writes stands after the code that reports
+    thread: int | None = None  # set for a thread other than the one that trains
+
+
+class Finished(NamedTuple):
+    """The user's function has returned or raised."""
+
+    returned: dict[str, float] | None = None
+    error: str | None = None
+    is_import_error: bool = False
+    usage: dict[str, float] | None = None
+    stays: bool = False  # whether the process waits for another trial

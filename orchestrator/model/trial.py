@@ -1,0 +1,157 @@
+"""One trial: its config, its attempts, and the value that its reports give it."""
+
+import math
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from schuss.orchestrator.model.messages import Report
+from schuss.trainables.scoring import Scoring
+
+State = Literal["running", "completed", "stopped", "diverged", "failed"]
+Record = dict[str, Any]  # one line of the journal
+
+
+@dataclass(slots=True)
+class Placement:
+    """Where and for how long one attempt at a trial ran."""
+
+    start: float
+    node: str
+    gpus: list[str]
+    others: list[tuple[str, list[str]]]  # the node and GPUs of each further worker
+    seconds: float = 0.0
+
+
+@dataclass(slots=True)
+class Trial:
+    """A trial as the journal tells it."""
+
+    number: int
+    config: dict[str, Any]
+    reason: dict[str, Any]  # why it was chosen
+    created: float
+    seed_key: tuple[int, int] = (0, 0)  # the study's seed and a trial's number, which give its own seed
+    confirms: int | None = None  # the trial that it repeats on a fresh seed
+    rechecks: int | None = None  # the trial that it repeats on the same seed, after a change to the code
+    reruns: list["Trial"] = field(default_factory=list)  # those that confirm it
+    version: int = 0  # of the code and inputs that it ran with
+    age: int = 0  # 0 if its value holds for the present code, and higher for each earlier version
+    is_feasible: bool = True  # whether it ended within the constraints
+    commit: str | None = None
+    revision: int = 0  # the position in the journal of its latest record
+    state: State = "running"
+    value: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)  # as of the report that gives its value
+    epochs: float = 0  # its progress
+    scored_epoch: float = 0
+    curve_epochs: list[float] = field(default_factory=list)
+    curve_values: array = field(default_factory=lambda: array("d"))
+    attempts: list[Placement] = field(default_factory=list)
+    lost_attempts: int = 0
+    has_rewound: bool = False
+    end: Record = field(default_factory=dict)
+    reports: list[Record] = field(default_factory=list)  # all that were ever recorded, if asked for
+    run_id: str | None = None
+    parent_run_id: str | None = None
+    _standing: list[Record] = field(default_factory=list)  # the reports that no rewind has taken back
+    _latest: dict[str, float] = field(default_factory=dict)
+    _score: float | None = None  # like `value`, but possibly not finite
+    _scored_number: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return sum(attempt.seconds for attempt in self.attempts)
+
+    @property
+    def error(self) -> str | None:
+        return self.end.get("error")
+
+    @property
+    def is_scored(self) -> bool:
+        return self.state in ("completed", "stopped") and self.value is not None
+
+    @property
+    def is_candidate(self) -> bool:
+        """Whether it could be the best."""
+        return self.is_scored and self.is_feasible and self.confirms is None
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it ran with other code or inputs than the present ones."""
+        return self.age > 0
+
+    @property
+    def checkpoint_epoch(self) -> float | None:
+        """The progress that its kept checkpoint is of. In journal format 1 that is the checkpoint's name."""
+        return self.end.get("checkpoint_epoch", self.end.get("checkpoint"))
+
+    def standing_reports(self, names: tuple[str, ...]) -> list[Report]:
+        """Return the reports of a trial that may still run, with only the named metrics."""
+        return [
+            Report(number, epoch, time, {name: columns[name][row] for name in names if name in columns})
+            for record in self._standing
+            for columns in [record["metrics"]]
+            for row, (number, epoch, time) in enumerate(_rows(record))
+        ]
+
+    def add_reports(self, record: Record, metric: str, scoring: Scoring) -> None:
+        """Take a `reports` record."""
+        columns, epochs = record["metrics"], record["epochs"]
+        self._standing.append(record)
+        self.epochs, scored_row = epochs[-1], None
+        if values := columns.get(metric):
+            self.curve_epochs += epochs
+            self.curve_values.extend(values)
+            for row, value in enumerate(values):
+                if scoring.replaces(value, self._score):
+                    self._score, scored_row = value, row
+        if scored_row is not None and self._score is not None:
+            self.value = self._score if math.isfinite(self._score) else None
+            self.scored_epoch, self._scored_number = epochs[scored_row], _numbers(record)[scored_row]
+            self.metrics |= self._latest
+        elif _numbers(record)[0] == self._scored_number:  # values that were added to the scored report
+            scored_row, columns = 0, {name: columns[name] for name in columns if name != metric}
+        for name, column in columns.items():
+            if scoring.score == "last":
+                self.metrics[name] = column[-1]
+                continue
+            if scored_row is not None or name not in self.metrics:
+                self.metrics[name] = column[scored_row or 0]
+            self._latest[name] = column[-1]
+
+    def rewind(self, count: int, metric: str, scoring: Scoring) -> None:
+        """Take back all but the first reports, and whatever followed from the others."""
+        records, self._standing = self._standing, []
+        self.value = self._score = None
+        self.epochs = self.scored_epoch = self._scored_number = 0
+        self.metrics, self._latest, self.curve_epochs, self.curve_values = {}, {}, [], array("d")
+        for record in records:
+            kept = sum(number <= count for number in _numbers(record))
+            self.has_rewound |= kept < len(record["epochs"])
+            if kept:
+                cut: Record = {
+                    key: record[key][:kept] for key in ("numbers", "epochs", "times") if key in record
+                }
+                cut["metrics"] = {name: column[:kept] for name, column in record["metrics"].items()}
+                self.add_reports(cut, metric, scoring)
+
+    def finish(self, record: Record) -> None:
+        """Take an `end` record."""
+        self.state, self.end = record["state"], record
+        if self.attempts and "seconds" in record:
+            self.attempts[-1].seconds = record["seconds"]
+        if self.is_scored:  # it can never run again
+            self._standing, self._latest = [], {}
+        else:
+            self.value = None
+
+
+def _numbers(record: Record) -> list[int]:
+    """A record leaves the numbers of its reports out where they equal the epochs."""
+    return record.get("numbers") or record["epochs"]
+
+
+def _rows(record: Record) -> Iterator[tuple[int, float, float]]:
+    return zip(_numbers(record), record["epochs"], record["times"], strict=True)

@@ -1,0 +1,190 @@
+"""Digests of all that a trial's value depends on besides its config: code, input files and `env`."""
+
+import ast
+import hashlib
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from schuss.orchestrator.study.definition import hide_credentials, is_secret_name
+
+if TYPE_CHECKING:
+    from schuss.orchestrator.study.loading import StudyFile
+
+_VARIABLE = "the variable "  # begins the name of a variable's digest
+_WHOLE_BYTES = 64 * 10**6  # of a larger file, only samples are read
+_SAMPLES, _SAMPLE_BYTES = 64, 2**16
+_CLOCK_TICK_SECONDS = 0.02  # by which the time of a file may lag
+_PARSED_BYTES = 10**6
+_FILES_IN_FOLDER, _BYTES_IN_FOLDER = 200, 2**16
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """The state of a study's code and inputs, by their paths from the study's folder."""
+
+    code: dict[str, str]  # digests of the source files as they are
+    inputs: dict[str, str]  # digests of what source files, input files and variables mean
+    written: dict[str, float]  # when each input that trials could write to was last changed
+
+    @classmethod
+    def of(cls, study: "StudyFile", salt: str) -> "Fingerprint":
+        """Take the digests. The salt keeps those of short values from being looked up."""
+        folder, shared = study.folder, [Path(name) for name in study.settings.shared]
+        names = [*study.sources.digests, *study.sources.inputs]
+        inputs = {name: digest for name in names if (digest := _digest_path(folder / name))}
+        for name, value in study.settings.env.items():
+            if not is_secret_name(name):
+                inputs[_VARIABLE + name] = _digest(f"{salt}{hide_credentials(value)}".encode())
+        writable = (
+            name
+            for name in inputs.keys() & set(study.sources.inputs)
+            if Path(name).is_absolute() or any(Path(name).is_relative_to(path) for path in shared)
+        )
+        return cls(study.sources.digests, inputs, {name: _last_change(folder / name) for name in writable})
+
+    def changes_since(self, run: dict[str, Any], ended: float) -> list[str]:
+        """Return the names of what has changed since a `run` record. The study was last active at `ended`.
+
+        A file that only one of the two has is no change: the file that names it would have changed too.
+        """
+        code, inputs = run["code"], run.get("inputs", {})
+        changed = {
+            name
+            for name, digest in self.inputs.items()
+            # The first test spares code that a newer Python parses differently. Format 1 has only that one.
+            if (code[name] != self.code[name] if name in code and name in self.code else name in inputs)
+            and inputs.get(name) != digest
+            and not self._is_output(name, run, ended)
+        }
+        before = {_VARIABLE + name for name in run["settings"]["env"] if not is_secret_name(name)}
+        return sorted(changed | (before ^ {name for name in self.inputs if name.startswith(_VARIABLE)}))
+
+    def _is_output(self, name: str, run: dict[str, Any], ended: float) -> bool:
+        """Return whether a file that trials can write to was last changed while they ran."""
+        return run["time"] - _CLOCK_TICK_SECONDS <= self.written.get(name, 0) <= ended
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    def files() -> Any:
+        for root, folders, names in os.walk(folder):
+            folders[:] = sorted(
+                name for name in folders if name != "__pycache__" and not name.startswith(".")
+            )
+            yield from (Path(root, name) for name in sorted(names) if not name.startswith("."))
+
+    return list(islice(files(), _FILES_IN_FOLDER))
+
+
+def _last_change(path: Path) -> float:
+    return max(
+        each.lstat().st_mtime for each in [path.resolve(), *(_files_in(path) if path.is_dir() else ())]
+    )
+
+
+def _digest_path(path: Path) -> str | None:
+    """Digest a file, or the first files of a folder. Return None if it cannot be read."""
+    with suppress(OSError):
+        if not path.is_dir():
+            return _digest(_content(path, _WHOLE_BYTES))
+        parts = (
+            f"{file.relative_to(path)!a} {_digest(_content(file, _BYTES_IN_FOLDER))}"
+            for file in _files_in(path)
+            if file.is_file()
+        )
+        return _digest("\n".join(parts).encode())
+    return None
+
+
+def _content(path: Path, most_bytes: int) -> bytes:
+    """Return what a file means, or samples of it if it is large."""
+    with path.open("rb") as file:
+        if (size := file.seek(0, os.SEEK_END)) > most_bytes:
+            count = min(_SAMPLES, max(2, most_bytes // _SAMPLE_BYTES))
+            offsets = (index * (size - _SAMPLE_BYTES) // (count - 1) for index in range(count))
+            return b"%d" % size + b"".join(
+                os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets
+            )
+        file.seek(0)
+        data = file.read()
+    if size <= _PARSED_BYTES and (meaning := _MEANINGS.get(path.suffix.lower())):
+        with suppress(SyntaxError, ValueError, RecursionError, yaml.YAMLError):
+            return meaning(data).encode(errors="backslashreplace")
+    return data
+
+
+def _python(source: bytes) -> str:
+    """Return code without its comments, docstrings, formatting and secrets."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(body := getattr(node, "body", None), list):
+            body[:] = [
+                line
+                for line in body
+                if not (isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant))
+            ]
+        if isinstance(node, ast.Constant):
+            node.kind = None
+        if isinstance(node, ast.Assign | ast.keyword) and isinstance(node.value, ast.Constant):
+            name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.arg or ""
+            if isinstance(node.value.value, str) and is_secret_name(name):
+                node.value.value = ""
+    return ast.dump(tree)
+
+
+def _shell(source: bytes) -> str:
+    lines = (line.strip() for line in source.decode(errors="replace").splitlines())
+    kept = (line for line in lines if line and not line.startswith("#"))
+    return "\n".join(re.sub(r"\s+#[^'\"]*$", "", line) for line in kept)
+
+
+def _data(value: Any) -> str:
+    """Return parsed settings without their order and their secrets."""
+    if isinstance(value, dict):
+        items = (
+            f"{key!r}: {_data(item)}"
+            for key, item in value.items()
+            if not (isinstance(item, str) and is_secret_name(str(key)))
+        )
+        return _digest(repr(sorted(items)).encode())
+    if isinstance(value, list):
+        return _digest(repr([_data(item) for item in value]).encode())
+    return hide_credentials(repr(value))
+
+
+def _yaml(source: bytes) -> str:
+    """Return a YAML file's tokens, which takes any tags and never expands an alias."""
+    events = [
+        (
+            type(each).__name__,
+            getattr(each, "tag", None),
+            getattr(each, "anchor", None),
+            getattr(each, "value", ""),
+        )
+        for each in yaml.parse(source)
+    ]
+    secret = {index + 1 for index, event in enumerate(events) if is_secret_name(event[3])}
+    return hide_credentials(repr([event for index, event in enumerate(events) if index not in secret]))
+
+
+_MEANINGS: dict[str, Callable[[bytes], str]] = {
+    ".py": _python,
+    ".sh": _shell,
+    ".json": lambda source: _data(json.loads(source)),
+    ".toml": lambda source: _data(tomllib.loads(source.decode("utf-8-sig"))),
+    ".yaml": _yaml,
+    ".yml": _yaml,
+}

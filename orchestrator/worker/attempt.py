@@ -1,0 +1,128 @@
+"""What one attempt at a trial is given on its worker, and what its process is told."""
+
+import signal
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+from schuss.orchestrator.hooks.protocol import SOCKET_VARIABLE, Call, TrialInfo
+from schuss.orchestrator.model.messages import Assignment, Outcome, Task
+from schuss.orchestrator.worker.channel import RequestSocket
+from schuss.orchestrator.worker.folder import TrialFolder
+from schuss.orchestrator.worker.project import Project
+from schuss.orchestrator.worker.working_folder import WorkingFolder
+
+# What a scheduler or a machine that shuts down sends.
+_PREEMPTIONS = (signal.SIGTERM, signal.SIGHUP)
+
+
+class TrialProcess(Protocol):
+    """The supervisor's handle on a trial's process. `ForkServer` documents the methods."""
+
+    exit_channel: Connection  # can be read once the process has ended
+
+    def launch(self) -> None: ...
+
+    def preload(self, modules: list[str]) -> None: ...
+
+    def exit_status(self) -> int: ...
+
+    def processes(self) -> list[psutil.Process]: ...
+
+    def log_stack(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One attempt, with its folders made ready."""
+
+    task: Task
+    assignment: Assignment
+    project: Project
+    working: WorkingFolder
+    folder: TrialFolder
+    checkpoint: int | None  # the report whose checkpoint it goes on from
+    socket: RequestSocket
+    process: TrialProcess
+    study_name: str = ""
+    resources: Mapping[str, float] = field(default_factory=dict)
+    is_leader: bool = True
+
+    def call(self, streams: tuple[str, str] | None) -> Call:
+        """Return what the runner needs. Without `streams`, its output goes straight to the log."""
+        task, assignment, folder = self.task, self.assignment, self.folder
+        info = TrialInfo(
+            number=assignment.number,
+            study=self.study_name,
+            config=assignment.config,
+            metric=task.metric,
+            other_metrics=task.other_metrics,
+            progress_key=task.progress_key,
+            max_progress=assignment.max_progress,
+            resources=dict(self.resources),
+            is_command=task.command is not None,
+            is_leader=self.is_leader,
+            is_resumed=self.checkpoint is not None,
+            resumed_reports=self.checkpoint or 0,
+            tracking_uri=task.tracking_uri if self.is_leader else "",
+            folder=str(folder.path),
+            artifacts=str(folder.artifacts),
+            checkpoint=str(folder.working_checkpoint),
+            study_folder=str(self.project.folder),
+            working_folder=str(self.working.path),
+            private_root=self.working.root,
+        )
+        variables = {
+            "SCHUSS_ARTIFACTS": info.artifacts,
+            "SCHUSS_CHECKPOINT": info.checkpoint,
+            "SCHUSS_FOLDER": info.study_folder,
+            "SCHUSS_METRIC": task.metric,
+            "SCHUSS_MODE": task.scoring.mode,
+            "SCHUSS_SCORE": task.scoring.score,
+            "SCHUSS_SEED": str(assignment.seed),
+            "SCHUSS_TRIAL": str(assignment.number),
+            SOCKET_VARIABLE: self.socket.address,
+        }
+        return Call(
+            info=info,
+            trainable=task.trainable,
+            arguments=task.command.arguments(assignment.config) if task.command else None,
+            seed=assignment.seed,
+            import_seed=assignment.import_seed,
+            variables=variables,
+            streams=streams or (str(folder.log), str(folder.log)),
+            reuse_process=task.reuse_process,
+            sets_variables=task.sets_variables,
+            uses_mlflow="mlflow" in task.imports,
+        )
+
+    def prepare_command(self) -> None:
+        """Write the trial's config file, and remove a file of metrics that another training has left."""
+        if self.task.command:
+            if self.task.command.config_file:
+                self.working.before_write(str(self.working.path / self.task.command.config_file), "touch")
+            self.task.command.write_config(self.assignment.config, self.working.path)
+        if self.task.metric_file:
+            self.working.before_write(str(self.working.path / self.task.metric_file), "touch")
+            Path(self.working.path, self.task.metric_file).unlink(missing_ok=True)
+
+
+def outcome_of_death(status: int, program: str = "the trial's process") -> Outcome:
+    """Explain the exit status of a process that did not end as it should."""
+    if status >= 0:
+        return Outcome("failed", error=f"{program} exited with status {status}")
+    if -status in _PREEMPTIONS:
+        return Outcome("failed", "lost", f"{program} was pre-empted by {signal.Signals(-status).name}")
+    if -status == signal.SIGKILL:
+        # If the whole study is being killed, the worker dies too in this time, and the trial is not blamed.
+        time.sleep(1)
+        return Outcome("failed", error=f"{program} was killed by SIGKILL, most likely out of memory")
+    names = {member.value: member.name for member in signal.Signals}
+    return Outcome("failed", error=f"{program} crashed with {names.get(-status, f'signal {-status}')}")

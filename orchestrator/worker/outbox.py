@@ -1,0 +1,82 @@
+"""Gathers a trial's news into batches, between the thread that supervises it and the one that Ray calls."""
+
+import threading
+import time
+from queue import SimpleQueue
+from typing import Any
+
+from schuss.orchestrator.model.messages import Batch, Outcome, Question, Report, Start
+
+_MOST_REPORTS = 2000  # in a batch, so that none holds up the controller for long
+
+
+class Outbox:
+    """Holds the batch that is being filled. A report waits up to `batch_seconds` for others to travel with."""
+
+    def __init__(self, start: Start, batch_seconds: float) -> None:
+        self._batch, self._batch_seconds = Batch(start), batch_seconds
+        self._changed = threading.Condition()
+        self._answers: SimpleQueue[Any] = SimpleQueue()
+        self._has_news = False
+        self._failure: BaseException | None = None
+        self._position = start.reports, start.reports
+
+    def add(self, report: Report) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._batch.reports) < _MOST_REPORTS)
+            self._batch.reports.append(report)
+            if len(self._batch.reports) == _MOST_REPORTS:
+                self._changed.notify_all()
+            self.announce()
+
+    def rewind(self, count: int) -> None:
+        """Take back the reports past this number."""
+        with self._changed:
+            batch = self._batch
+            batch.reports = [report for report in batch.reports if report.number <= count]
+            batch.rewind = count if batch.rewind is None else min(count, batch.rewind)
+            self._position = count, min(count, self._position[1])
+
+    def note_position(self, count: int, scored: int) -> None:
+        """Note the numbers of the latest report and of the one that gives the trial its value."""
+        with self._changed:
+            self._position = count, scored
+
+    def announce(self) -> None:
+        """Have the batch sent when it is due, even if it holds no report."""
+        with self._changed:
+            if not self._has_news:
+                self._has_news = True
+                self._changed.notify_all()
+
+    def ask(self, question: Question) -> Any:
+        """Send the batch at once, and wait for the controller's answer."""
+        with self._changed:
+            self._batch.question = question
+            self._changed.notify_all()
+        return self._answers.get()
+
+    def answer(self, value: Any) -> None:
+        self._answers.put(value)
+
+    def end(self, outcome: Outcome | None, failure: BaseException | None = None) -> None:
+        """Send the last batch at once, or have `take` raise the failure."""
+        with self._changed:
+            self._batch.outcome, self._failure = outcome, failure
+            self._changed.notify_all()
+
+    def take(self, at_once: bool = False) -> tuple[Batch, tuple[int, int]]:
+        """Wait for the next batch, and return it with the position that `note_position` last gave."""
+        due = time.monotonic() + self._batch_seconds
+        with self._changed:
+            while not (at_once or self._is_urgent() or (self._has_news and time.monotonic() >= due)):
+                self._changed.wait(due - time.monotonic() if self._has_news else None)
+            if self._failure:
+                raise self._failure
+            batch, self._batch, self._has_news = self._batch, Batch(), False
+            self._changed.notify_all()
+            return batch, self._position
+
+    def _is_urgent(self) -> bool:
+        batch = self._batch
+        return bool(batch.question or batch.outcome or self._failure or len(batch.reports) >= _MOST_REPORTS)

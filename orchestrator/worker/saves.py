@@ -1,0 +1,72 @@
+"""Works out whether a trial saves each of its files before the report that it belongs to, or after it."""
+
+import re
+
+_LOG = re.compile(r"\.(log|out|err|csv|jsonl)$|tfevents")
+_TELLING_SECONDS = 0.05  # a shorter time between two reports is mostly noise
+
+
+def is_log(path: str) -> bool:
+    """Return whether a file's name shows it to be a log, which stays open and holds no model."""
+    return _LOG.search(path) is not None
+
+
+def series_of(path: str) -> str:
+    """Return a path without its numbers, so that `epoch-3.pt` and `epoch-4.pt` count as one file."""
+    return re.sub(r"\d+", "", path)
+
+
+class SaveOrder:
+    """Remembers, for each series of files, whether it is written after its report.
+
+    The evidence, strongest first:
+
+    1. A file that is written before the first report is saved before its reports.
+    2. The place of the write in the user's code, where the writing process can tell it.
+    3. The time. Training lies between a save and the report that it does not belong to, so the write
+       belongs to the nearer report.
+    """
+
+    def __init__(self) -> None:
+        self._reports = 0
+        self._last_report = 0.0
+        self._follows: dict[str, bool] = {}
+        self._undecided: dict[str, tuple[float, float]] = {}  # the times of the first and the last write
+
+    @property
+    def may_save_after_reports(self) -> bool:
+        return bool(self._undecided) or any(self._follows.values())
+
+    def follows_report(self, path: str) -> bool | None:
+        """Return whether this file is saved after its report, or None if that is not known yet."""
+        return self._follows.get(series_of(path))
+
+    def note_write(self, path: str, time: float, follows_report: bool | None = None) -> None:
+        series = series_of(path)
+        if not self._reports or follows_report is not None:
+            self._follows[series] = bool(self._reports and follows_report)
+            self._undecided.pop(series, None)
+        elif series not in self._follows:
+            first, last = self._undecided.get(series, (time, time))
+            self._undecided[series] = min(first, time), max(last, time)
+
+    def is_nearer_to_last_report(self, written: float, now: float) -> bool:
+        return written - self._last_report < now - written
+
+    def decide(self, now: float) -> None:
+        """Decide on the undecided files, given that the next epoch has been trained by now."""
+        for series, (first, last) in self._undecided.items():
+            since, until = first - self._last_report, now - last
+            # A save that begins only once the first report is out most likely follows each report.
+            self._follows[series] = since < until if since + until > _TELLING_SECONDS else self._reports == 1
+        self._undecided.clear()
+
+    def decide_if_clear(self, now: float) -> None:
+        """Decide on the files that are already nearer to the last report than the next one can be."""
+        for series, (first, last) in list(self._undecided.items()):
+            if first - self._last_report < now - last:
+                self._follows[series] = True
+                del self._undecided[series]
+
+    def note_report(self, time: float) -> None:
+        self._reports, self._last_report = self._reports + 1, time
