@@ -1,8 +1,7 @@
-"""Prepares trials on one Ray worker: finds the study's code and storage from there, and keeps a fork server."""
+"""Prepares trials on one Ray worker: finds the study's code and storage from there."""
 
 import os
 import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,14 +13,11 @@ from filelock import FileLock
 from schuss.orchestrator.execution.head_files import HeadFiles
 from schuss.orchestrator.model.messages import Assignment, Start, Task
 from schuss.orchestrator.storage.files import Files, trial_key
-from schuss.orchestrator.worker.attempt import Attempt, TrialProcess
-from schuss.orchestrator.worker.channel import RequestSocket
 from schuss.orchestrator.worker.folder import MirroredFolder, TrialFolder
-from schuss.orchestrator.worker.fork_server import ForkServer
 from schuss.orchestrator.worker.project import Project
 from schuss.orchestrator.worker.scratch import scratch_folder
+from schuss.orchestrator.worker.slot import Slot
 from schuss.orchestrator.worker.supervisor import Supervisor
-from schuss.orchestrator.worker.working_folder import WorkingFolder
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -32,10 +28,8 @@ class Plan:
     """All that a worker needs to know of a study. It holds secrets, and so travels only in memory."""
 
     token: str  # of this run of the study
-    name: str
     task: Task
     environment: Mapping[str, str]
-    bundle: Mapping[str, float]  # each worker's resources, under Ray's names
     workers: int
     project: Project
     shared: list[str]
@@ -47,6 +41,10 @@ class Plan:
     tracker_node: str | None  # the only node that can reach MLflow, if that is the embedded store
 
     @property
+    def bundle(self) -> dict[str, float]:
+        return self.task.resources
+
+    @property
     def gpus(self) -> float:
         return self.bundle.get("GPU", 0)
 
@@ -56,69 +54,31 @@ class Host:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._server: ForkServer | None = None
-        self._working: WorkingFolder | None = None
-        self._last_import_seed: int | None = None
         reaches_tracker = plan.tracker_node in (None, ray.get_runtime_context().get_node_id())
         self.task = plan.task if reaches_tracker else replace(plan.task, tracking_uri="")
 
     def begin(self, assignment: Assignment) -> Supervisor:
         """Start an attempt in a process of its own."""
-        self._working = self._working or WorkingFolder(self.project, self.scratch / "root")
-        self._working.reset()
-        self._server = self._server or ForkServer(
-            self._socket.address, self._working.path, self.environment()
-        )
-        if self.task.reuse_process and self._last_import_seed not in (None, assignment.import_seed):
-            self._server.close()  # a rerun of `confirm` draws its own numbers as its modules load
-        self._last_import_seed = assignment.import_seed
-        folder, checkpoint = self.open(assignment)
-        attempt = self.attempt(assignment, self._working, folder, checkpoint, self._server)
-        supervisor = Supervisor(attempt, self.place(checkpoint))
-        supervisor.start()
-        return supervisor
+        folder = self.open(assignment)
+        return self.slot.begin(assignment, folder, self.place(folder))
 
-    def open(self, assignment: Assignment) -> tuple[TrialFolder, int | None]:
-        """Make the trial's folder ready, and return it with the checkpoint that the attempt goes on from."""
+    def open(self, assignment: Assignment) -> TrialFolder:
+        """Return the trial's folder, made ready for this attempt."""
         plan, key = self._plan, trial_key(assignment.number)
         if plan.storage_marker and plan.storage_marker.exists():
             folder = TrialFolder(plan.storage_marker.parent / key)
         else:
-            folder = MirroredFolder(self.scratch / key, plan.storage, key)
-        recorded = assignment.recorded[-1].number if assignment.recorded else 0
-        return folder, folder.open(recorded, assignment.is_new)
+            folder = MirroredFolder(self.slot.folder / key, plan.storage, key)
+        folder.open(assignment.recorded_count, assignment.is_new)
+        return folder
 
-    def attempt(
-        self,
-        assignment: Assignment,
-        working: WorkingFolder,
-        folder: TrialFolder,
-        checkpoint: int | None,
-        process: TrialProcess,
-    ) -> Attempt:
-        plan = self._plan
-        return Attempt(
-            self.task,
-            assignment,
-            self.project,
-            working,
-            folder,
-            checkpoint,
-            self._socket,
-            process,
-            plan.name,
-            plan.bundle,
-        )
-
-    def place(self, checkpoint: int | None) -> Start:
+    def place(self, folder: TrialFolder) -> Start:
         gpus = [str(gpu) for gpu in ray.get_gpu_ids()] if self._plan.gpus else []
-        return Start(checkpoint or 0, ray.util.get_node_ip_address(), gpus)
+        return Start(folder.resumed_from or 0, ray.util.get_node_ip_address(), gpus)
 
     def close(self) -> None:
-        if self._server:
-            self._server.close()
-        if self._working and self._working.root:
-            shutil.rmtree(self._working.root, ignore_errors=True)
+        if slot := vars(self).pop("slot", None):
+            slot.close()
 
     def environment(self) -> dict[str, str]:
         plan = self._plan
@@ -128,13 +88,8 @@ class Host:
         return environment if plan.gpus else environment | dict.fromkeys(_GPU_VARIABLES, "")
 
     @cached_property
-    def scratch(self) -> Path:
-        """A private folder of this worker."""
-        return Path(tempfile.mkdtemp(prefix="", dir=scratch_folder(self._plan.token)))
-
-    @cached_property
-    def _socket(self) -> RequestSocket:
-        return RequestSocket(self.scratch / "socket")
+    def slot(self) -> Slot:
+        return Slot(self.task, self.project, scratch_folder(self._plan.token), self.environment())
 
     @cached_property
     def project(self) -> Project:

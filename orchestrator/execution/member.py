@@ -86,22 +86,22 @@ def serve_as_member(train_loop_config: dict[str, GroupConfig]) -> None:
     if plan.gpus and torch.cuda.is_available():
         torch.cuda.set_device(get_device())
     working = _working_folder(host, config.token)
-    folder, checkpoint = host.open(assignment) if rank == 0 else (TrialFolder(host.scratch / "trial"), None)
+    folder = host.open(assignment) if rank == 0 else TrialFolder(host.slot.folder / "trial")
     places: list[Any] = [None] * plan.workers
     dist.all_gather_object(
-        places, (host.place(checkpoint), checkpoint, ray.get_runtime_context().get_node_id())
+        places, (host.place(folder), folder.resumed_from, ray.get_runtime_context().get_node_id())
     )
     start = replace(places[0][0], others=[(other.node, other.gpus) for other, *_ in places[1:]])
     ray.get(mailbox.note.remote("nodes", [node for *_, node in places]))
 
-    checkpoint = places[0][1]
     if rank:
         folder.open(recorded=0, is_new=True)
+        folder.resumed_from = checkpoint = places[0][1]
         if checkpoint is not None:
             key = f"{trial_key(assignment.number)}/{CHECKPOINTS}/{checkpoint}"
             plan.storage.download_folder(key, folder.working_checkpoint)
         assignment = replace(assignment, milestones=(), time_left=TimeLeft())
-    attempt = replace(host.attempt(assignment, working, folder, checkpoint, process), is_leader=rank == 0)
+    attempt = replace(host.slot.attempt(assignment, folder, working, process), is_leader=rank == 0)
     supervisor = Supervisor(attempt, start)
     dist.all_gather_object(
         places, None

@@ -41,10 +41,8 @@ def planned(study: StudyFile, target: Target, seed: int, embedded: dict[str, str
     try:
         yield Plan(
             token=token,
-            name=settings.name,
             task=task_of(study, target.uri),
             environment={**_tracking_variables(target), **for_ray, **for_python, **settings.env},
-            bundle=bundle_of(settings.resources),
             workers=settings.resources.workers,
             project=project_of(study, scratch_folder(token) / "snapshot"),
             shared=settings.shared,
@@ -79,6 +77,8 @@ def task_of(study: StudyFile, tracking_uri: str) -> Task:
     constrained = {name for rule in study.constraints[1] for name in rule.names} - configured
     return Task(
         metric=settings.metric,
+        study_name=settings.name,
+        resources=bundle_of(settings.resources),
         trainable=settings.trainable,
         command=study.command,
         scoring=Scoring(settings.score, settings.mode),

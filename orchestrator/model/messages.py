@@ -29,6 +29,8 @@ class Task:
     """What every trial of a study does."""
 
     metric: str
+    study_name: str = ""
+    resources: dict[str, float] = field(default_factory=dict)  # of each worker, under Ray's names
     trainable: str | None = None
     command: Command | None = None
     scoring: Scoring = field(default_factory=Scoring)
@@ -81,6 +83,11 @@ class Assignment:
     source: Source | None = None  # where the last trial that completed gave the metric
     time_left: TimeLeft = TimeLeft()
     batch_seconds: float = 1.0  # how long a report may wait for others to travel with
+
+    @property
+    def recorded_count(self) -> int:
+        """The number of the last recorded report. A later checkpoint would leave a gap in the curve."""
+        return self.recorded[-1].number if self.recorded else 0
 
 
 class Question(Enum):

@@ -2,8 +2,7 @@
 
 import signal
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Protocol
@@ -48,11 +47,8 @@ class Attempt:
     project: Project
     working: WorkingFolder
     folder: TrialFolder
-    checkpoint: int | None  # the report whose checkpoint it goes on from
     socket: RequestSocket
     process: TrialProcess
-    study_name: str = ""
-    resources: Mapping[str, float] = field(default_factory=dict)
     is_leader: bool = True
 
     def call(self, streams: tuple[str, str] | None) -> Call:
@@ -60,17 +56,17 @@ class Attempt:
         task, assignment, folder = self.task, self.assignment, self.folder
         info = TrialInfo(
             number=assignment.number,
-            study=self.study_name,
+            study=task.study_name,
             config=assignment.config,
             metric=task.metric,
             other_metrics=task.other_metrics,
             progress_key=task.progress_key,
             max_progress=assignment.max_progress,
-            resources=dict(self.resources),
+            resources=task.resources,
             is_command=task.command is not None,
             is_leader=self.is_leader,
-            is_resumed=self.checkpoint is not None,
-            resumed_reports=self.checkpoint or 0,
+            is_resumed=folder.resumed_from is not None,
+            resumed_reports=folder.resumed_from or 0,
             tracking_uri=task.tracking_uri if self.is_leader else "",
             folder=str(folder.path),
             artifacts=str(folder.artifacts),

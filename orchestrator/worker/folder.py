@@ -65,13 +65,14 @@ class TrialFolder:
         self.checkpoints = path / CHECKPOINTS  # one folder for each, named for the number of its report
         self._scratch = path / "scratch"
         self.working_checkpoint = self._scratch / "checkpoint"
+        self.resumed_from: int | None = None  # the checkpoint that the attempt goes on from
         self._restored = self._scratch / "restored"
         self._changing = threading.RLock()  # one thread adds checkpoints while another drops them
 
-    def open(self, recorded: int, is_new: bool) -> int | None:
-        """Make the folder ready for an attempt, and return the checkpoint that it goes on from."""
+    def open(self, recorded: int, is_new: bool) -> None:
+        """Make the folder ready for an attempt, with the newest checkpoint of the recorded reports."""
         shutil.rmtree(self.path if is_new else self._scratch, ignore_errors=True)
-        number = None if is_new else self.newest_checkpoint(recorded)
+        self.resumed_from = number = None if is_new else self.newest_checkpoint(recorded)
         if not is_new:
             self.drop_checkpoints(
                 each for each in self.checkpoint_numbers() if number is None or each > number
@@ -82,7 +83,6 @@ class TrialFolder:
         if number is not None:
             self._restore(number)
         self.working_checkpoint.mkdir(parents=True, exist_ok=True)
-        return number
 
     def was_checkpoint_read(self) -> bool:
         """Return whether the trial has read its checkpoint. True where the disk keeps no access times."""
@@ -177,7 +177,7 @@ class MirroredFolder(TrialFolder):
         self._storage, self._key = storage, key
         self._sent: Stamps = {}  # what the storage has, by the name within the trial's folder
 
-    def open(self, recorded: int, is_new: bool) -> int | None:
+    def open(self, recorded: int, is_new: bool) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
         if is_new:
             self._storage.remove(self._key)
@@ -188,10 +188,9 @@ class MirroredFolder(TrialFolder):
                 self._storage.remove(f"{self._key}/{CHECKPOINTS}/{marker.name}")
                 self._storage.remove(f"{self._key}/{_SENDING}/{marker.name}")
             self._sent = self._stamps(self.path)
-        number = super().open(recorded, is_new)
+        super().open(recorded, is_new)
         if not is_new:
             self.publish()
-        return number
 
     def publish(self) -> None:
         stamps = self._stamps(self.path, [ARTIFACTS, OUTPUTS, LARGE_OUTPUTS, SPOOL])

@@ -54,7 +54,7 @@ class Supervisor:
         self._outbox.note_position(self._reports.count, self._reports.scored)
         self._recorded = self._reports.count, self._reports.scored
         self._is_first_batch = True
-        self._has_checkpoint = attempt.checkpoint is not None
+        self._has_checkpoint = attempt.folder.resumed_from is not None
         self._is_unpublished = False
         self._next_output_copy = 0.0
         self._output: CommandOutput | None = None
