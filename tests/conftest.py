@@ -72,3 +72,11 @@ def workspace(make_workspace):
     made = make_workspace()
     yield made
     made.close()
+
+
+@pytest.fixture
+def local(tmp_path):
+    """A study that runs in real processes, with no Ray."""
+    from local import LocalStudy
+
+    return LocalStudy(tmp_path)

@@ -11,6 +11,7 @@ from schuss.orchestrator.worker.saves import SaveOrder, is_log, series_of
 _QUIET_SECONDS = 0.5  # without a write, after which a save is taken to be over
 _WRITER_SECONDS = 30.0  # the longest wait for a file that is open but does not grow
 _CLOCK_TICK_SECONDS = 0.011  # two writes within one tick of the kernel's clock get the same time
+_TIE_SECONDS = 0.1
 _WHOLE_SHARE = 0.9  # of a file's last size, below which a save that an error followed looks cut short
 
 
@@ -157,9 +158,11 @@ class CheckpointWatcher:
         }
 
     def _note_changes(self) -> dict[str, float]:
-        changed = self._changes()
+        changed, now = self._changes(), time.time()
         for path, written in changed.items():
-            if self._due is None:
+            # A line is read a moment after it is printed, so a write that is just as old may be from before or after it.
+            is_tied = now - written < _TIE_SECONDS and not self._order.is_nearer_to_last_report(written, now)
+            if self._due is None and not is_tied:
                 self._order.note_write(path, written)
         return changed
 
