@@ -78,7 +78,7 @@ class Scene:
         return False
 
     def _processes(self, victim: str) -> list[psutil.Process]:
-        mark = {"worker": "ray::StudyWorker", "follower": "tracking.follower", "trial": "worker.runner"}[
+        mark = {"worker": "ray::StudyWorker", "follower": "tracking.follower", "trial": "worker.fork_server"}[
             victim
         ]
         found = []

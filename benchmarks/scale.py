@@ -42,7 +42,7 @@ class Cluster:
         length = min(length, max(0, self.deadlines[number] - time.time()))
         self.training.append((time.time(), time.time() + length))
         await asyncio.sleep(length)
-        batch = Batch(reports=[Report(epoch, time.time(), metrics[epoch - 1])], seconds=epoch * length)
+        batch = Batch(reports=[Report(epoch, epoch, time.time(), metrics[epoch - 1])], seconds=epoch * length)
         if epoch == self.epochs or time.time() >= self.deadlines[number]:
             batch.outcome = Outcome("completed")
         elif epoch.bit_count() == 1:  # asks as at a milestone of early stopping, but goes on

@@ -23,7 +23,7 @@ def fit_with_witness(config: dict) -> Iterator[dict[str, float]]:
     state = Path(os.environ["SCHUSS_CHECKPOINT"], "epoch")
     for epoch in range(int(state.read_text()) + 1 if state.exists() else 1, config["reports"] + 1):
         time.sleep(config["sleep"])
-        with Path("witness").open("a") as witness:
+        with Path(os.environ["SCHUSS_FOLDER"], "witness").open("a") as witness:
             witness.write(
                 f"{os.environ['SCHUSS_TRIAL']} {epoch} {metrics(config, epoch)['loss']} {time.time()}\n"
             )

@@ -12,6 +12,7 @@ def flatten(
     *,
     groups: Collection[str] | None = None,
     keep_empty: bool = True,
+    separator: str = ".",
 ) -> dict[str, Any]:
     """Return the values of a nested config by their dotted names.
 
@@ -23,6 +24,7 @@ def flatten(
         prefix: Text to put before every name, such as "model.".
         groups: If given, the containers with these dotted names are opened, and no others.
         keep_empty: Whether a container that is opened but empty stays in the result as a value.
+        separator: What joins the parts of a name.
 
     Example:
         >>> flatten({"model": {"width": 8}, "sizes": [4, 2]})
@@ -38,10 +40,14 @@ def flatten(
         elif groups is not None:
             is_group = name in groups
         else:
-            is_group = isinstance(value, Mapping) or any(other.startswith(f"{name}.") for other in whole)
+            is_group = isinstance(value, Mapping) or any(
+                other.startswith(name + separator) for other in whole
+            )
         if is_group:
             items = value if isinstance(value, Mapping) else dict(enumerate(value))
-            flat |= flatten(items, whole, f"{name}.", groups=groups, keep_empty=keep_empty)
+            flat |= flatten(
+                items, whole, name + separator, groups=groups, keep_empty=keep_empty, separator=separator
+            )
         else:
             flat[name] = value
     return flat

@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from schuss.common import flatten
+
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _SOURCES = {
     "start": "listed under start",
@@ -33,23 +35,6 @@ def duration(seconds: float) -> str:
         return f"{seconds:.2g} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
-
-
-def flatten(config: Mapping[Any, Any], whole: Collection[str] = (), prefix: str = "") -> dict[str, Any]:
-    """A config by dotted names. A parameter in `whole` stays one value, even if that is a mapping."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        name = f"{prefix}{key}"
-        if not value or not isinstance(value, (list, dict)):
-            flat[name] = value
-            continue
-        if isinstance(value, list) and any(other.startswith(f"{name}.") for other in whole):
-            value = dict(enumerate(value))
-        if isinstance(value, dict) and name not in whole:
-            flat |= flatten(value, whole, f"{name}.")
-        else:
-            flat[name] = value
-    return flat
 
 
 def config_line(config: Mapping[str, Any], parameters: Collection[str]) -> str:

@@ -3,11 +3,12 @@
 import math
 import re
 import shlex
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
+
+from schuss.common import did_you_mean, flatten
 
 from .config_file import ConfigFile
 from .script_options import ScriptOptions
@@ -50,7 +51,7 @@ class Command:
     ) -> None:
         self.config_file = config_file
         if style not in STYLES:
-            raise ValueError(f"Unknown style {style!r}. {_hint(style, STYLES)}")
+            raise ValueError(f"Unknown style {style!r}. {did_you_mean(style, STYLES, sentence=True)}")
         self.style = style
         self.words = _split(line) if isinstance(line, str) else list(line)
         for word in self.words:
@@ -71,7 +72,7 @@ class Command:
         known = list(names)
         if missing := sorted(self._placed.difference(known)):
             raise ValueError(
-                f"The command has {{{missing[0]}}}, which is not in the space. {_hint(missing[0], known)} "
+                f"The command has {{{missing[0]}}}, which is not in the space. {did_you_mean(missing[0], known, sentence=True)} "
                 "Double the braces to pass them on."
             )
 
@@ -83,7 +84,7 @@ class Command:
 
     def arguments(self, config: Mapping[str, Any]) -> list[str]:
         """Return the whole argument list. Parameters without a place follow, unless a file gets them."""
-        values = dict(self._flatten(config))
+        values = flatten(config, self._placed, keep_empty=False)
         self.check(values)
         arguments: list[str] = []
         for previous, word in zip(["", *self.words], self.words, strict=False):
@@ -148,14 +149,6 @@ class Command:
             for item in (value if isinstance(value, list | tuple) else [value])
         ]
 
-    def _flatten(self, group: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-        for key, value in group.items():
-            name = f"{prefix}{key}"
-            if isinstance(value, Mapping) and name not in self._placed:
-                yield from self._flatten(value, f"{name}.")
-            else:
-                yield name, value
-
 
 def _fill(word: str, values: Mapping[str, Any]) -> str:
     # Inside a longer word, such as a path, a style's quotes would do harm.
@@ -174,8 +167,3 @@ def _split(line: str) -> list[str]:
             "Put it in quotes to pass it on, or move the line into a script."
         )
     return words
-
-
-def _hint(name: object, known: Collection[str]) -> str:
-    nearest = get_close_matches(str(name), known, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(known) or 'none'}."

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from schuss.common import flatten
 from schuss.orchestrator.wording import one_line
 
 Report = dict[str, float]
@@ -145,7 +146,7 @@ class MetricFileReader:
             return [row for item in document for row in self._rows_of(item)]
         if not isinstance(document, dict):
             return []
-        values = dict(_flatten(document))
+        values = flatten(document, separator="/")
         self._note_names(list(values))
         if isinstance(column := values.get(self._metric), list):
             columns = {name: cells for name, cells in values.items() if _is_list_of(cells, len(column))}
@@ -169,14 +170,6 @@ class MetricFileReader:
 
     def _note_names(self, names: list[str]) -> None:
         self._names |= dict.fromkeys(filter(None, names[: _MOST_NAMES - len(self._names)]))
-
-
-def _flatten(group: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in group.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}/")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _is_list_of(value: Any, length: int) -> bool:

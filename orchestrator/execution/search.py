@@ -8,10 +8,10 @@ from typing import Any
 from ray.tune.search import Searcher
 
 from schuss import searchers
+from schuss.common import flatten
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.study.loading import StudyFile
-from schuss.orchestrator.wording import flatten
 
 _KINDS = {"gp": "GPSearcher", "tpe": "TPESearcher", "random": "RandomSearcher", "grid": "GridSearcher"}
 _EPOCH, _SECONDS = "\0epoch", "\0seconds"  # no metric has these names

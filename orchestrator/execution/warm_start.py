@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from schuss.common import flatten
 from schuss.orchestrator.environment import QUIET_MLFLOW, variables
 from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.model.history import History
@@ -14,7 +15,6 @@ from schuss.orchestrator.storage.storage import open_storage
 from schuss.orchestrator.study.loading import StudyFile
 from schuss.orchestrator.study.schema import Experiment
 from schuss.orchestrator.tracking.target import Target
-from schuss.orchestrator.wording import flatten
 
 _MOST_TRIALS = 2000  # more than the models read
 _MOST_RUNS = 20_000

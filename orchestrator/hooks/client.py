@@ -10,6 +10,7 @@ from multiprocessing import connection
 from types import CodeType, FrameType
 from typing import Any
 
+from schuss.common import flatten
 from schuss.orchestrator.hooks import protocol
 from schuss.orchestrator.hooks.protocol import Source, TrialInfo, Verdict
 
@@ -134,16 +135,13 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def as_numbers(values: Any, metric: str, prefix: str = "") -> dict[str, float]:
+def as_numbers(values: Any, metric: str) -> dict[str, float]:
     """Turn a report into floats by name. Values that are no number, such as a label, are left out."""
     if not isinstance(values, Mapping):
         values = {metric: values}
     numbers: dict[str, float] = {}
-    for key, value in values.items():
-        name = f"{prefix}{key}"
-        if isinstance(value, Mapping):
-            numbers |= as_numbers(value, metric, f"{name}/")
-        elif (number := _number(value)) is not None:
+    for name, value in flatten(values, separator="/", keep_empty=False).items():
+        if (number := _number(value)) is not None:
             numbers[name] = number
         elif name == metric and value is not None:
             raise TypeError(f"{name} must be one number, not {type(value).__name__} {value!r:.60}")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
+from schuss.common import flatten
 from schuss.orchestrator.model.trial import Trial
-from schuss.orchestrator.wording import flatten
 from schuss.trainables.scoring import Scoring
 
 _SIGNS = {"min": 1, "max": -1}

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from schuss.common import flatten
 from schuss.orchestrator.review.divergence import judged
 from schuss.orchestrator.review.findings import Findings
 from schuss.orchestrator.review.noise import noise_of
-from schuss.orchestrator.wording import counted, flatten, listed, number, one_line
+from schuss.orchestrator.wording import counted, listed, number, one_line
 from schuss.searchers.features import Features
 from schuss.searchers.parameters import Array, Float, Int, MomentumFloat
 

@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+from schuss.common import did_you_mean, flatten
 from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.review.tables import row_of
-from schuss.orchestrator.study.schema import suggestion
-from schuss.orchestrator.wording import flatten
 
 _OWN = ("number", "state", "value", "epochs", "seconds", "node", "error", "stop_reason")
 
@@ -30,7 +29,7 @@ def select(
     if sort is not None:
         name = sort if sort in known else sort.removeprefix("-")
         if name not in known:
-            raise InputError(f"cannot sort by {name}; {suggestion(name, _short(known))}")
+            raise InputError(f"cannot sort by {name}; {did_you_mean(name, _short(known))}")
         modes = {"value": history.settings["mode"], **dict(history.objectives)}
         # Of equal values the best trial comes first, as in `best`.
         trials.sort(key=lambda trial: trial.state != "completed" and name in modes)
@@ -73,7 +72,7 @@ def _condition(text: str, known: dict[str, Any]) -> Any:
     for name in sorted(condition.names - known.keys()):
         raise InputError(
             f"the filter {text!r} names {name}, which no trial has (text goes in quotes, as in "
-            f"state == 'failed'); {suggestion(name, _short(known))}"
+            f"state == 'failed'); {did_you_mean(name, _short(known))}"
         )
     return condition
 

@@ -3,12 +3,13 @@
 from collections import Counter
 from typing import Any
 
+from schuss.common import flatten
 from schuss.orchestrator.model.goal import Confirmation
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.review.caveats import caveats
 from schuss.orchestrator.study.space import stored_space
-from schuss.orchestrator.wording import counted, duration, flatten, listed, number
+from schuss.orchestrator.wording import counted, duration, listed, number
 
 _STATES = ("completed", "stopped", "diverged", "failed", "running")
 _SEARCHERS = {"gp": "GP-EI", "tpe": "TPE", "random": "random search", "grid": "grid search"}

@@ -8,10 +8,11 @@ from typing import Any, TextIO
 
 from rich.cells import cell_len
 
+from schuss.common import flatten
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.review.caveats import caveats
-from schuss.orchestrator.wording import flatten, number, one_line, printable
+from schuss.orchestrator.wording import number, one_line, printable
 
 Row = dict[str, Any]
 

@@ -1,8 +1,7 @@
 """The keys of a study file, their types and their defaults."""
 
-import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import (
@@ -19,6 +18,7 @@ from pydantic import (
 )
 
 from schuss.cluster.k8s.options import KubernetesOptions
+from schuss.common import did_you_mean
 from schuss.orchestrator.study.document import Document, Keys
 
 BUILT_IN = "schuss.trainables:train"
@@ -291,14 +291,6 @@ class Settings(Section):
         return self
 
 
-def suggestion(word: Any, known: Iterable[str]) -> str:
-    """The end of a message about a word that is none of the known ones."""
-    known = list(known)
-    if nearest := difflib.get_close_matches(str(word).lower(), known, n=1):
-        return f"did you mean {nearest[0]}?"
-    return f"the choices are {', '.join(known)}"
-
-
 AnySection = TypeVar("AnySection", bound=Section)
 
 
@@ -318,7 +310,7 @@ def validate(
             value = value[key]
     problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if error["type"] == "extra_forbidden":
-        problem = f"unknown key; {suggestion(keys[-1], keys_of(_section_at(section, keys[:-1])))}"
+        problem = f"unknown key; {did_you_mean(keys[-1], keys_of(_section_at(section, keys[:-1])))}"
     elif error["type"] == "missing":
         problem = f"{error['loc'][-1]} is missing"
         problem += ": min or max" if error["loc"] == ("mode",) else ""

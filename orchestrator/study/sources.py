@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from schuss.common import did_you_mean
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.study.schema import suggestion
 
 _SCRIPT_SUFFIXES = (".py", ".sh")
 _SETS_VARIABLE = re.compile(
@@ -45,7 +45,7 @@ def check_trainable(trainable: str, folder: Path) -> None:
     may_hide_names = b"import *" in source or b"globals()" in source or "__getattr__" in names
     if name.partition(".")[0] not in names and not may_hide_names:
         functions = [node.name for node in ast.parse(source).body if hasattr(node, "name")]
-        hint = f"; {suggestion(name, functions)}" if functions else ""
+        hint = f"; {did_you_mean(name, functions)}" if functions else ""
         raise InputError(f"{location} defines no {name}{hint}")
 
 

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from schuss.common import did_you_mean
 from schuss.orchestrator.study.document import Document, Keys
-from schuss.orchestrator.study.schema import Integer, Number, Section, suggestion, validate
+from schuss.orchestrator.study.schema import Integer, Number, Section, validate
 from schuss.searchers.space import Choice, Float, Int, Space, SpaceError, guess, momentum, when
 
 
@@ -109,7 +110,7 @@ def _refuse_mistyped_parameter(node: dict[Any, Any], keys: Keys, document: Docum
     if is_range or is_choice or any(str(key).startswith("type:") for key in node):
         if "type" in plain and "type" in node:
             raise document.error(
-                (*keys, "type"), f"{node['type']!r} is unknown; {suggestion(node['type'], KINDS)}"
+                (*keys, "type"), f"{node['type']!r} is unknown; {did_you_mean(node['type'], KINDS)}"
             )
         kind = "choice" if is_choice else "float or type: int"
         raise document.error(keys, f"looks like a parameter, but has no type; add type: {kind}")

@@ -9,12 +9,12 @@ from tempfile import TemporaryDirectory
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
+from schuss.common import flatten
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.review.caveats import caveats
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.connection import search
 from schuss.orchestrator.tracking.pages import STUDY_TAG
-from schuss.orchestrator.wording import flatten
 
 _SYNCED_TAG = "schuss.synced"
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}

@@ -6,15 +6,16 @@ from concurrent.futures import Executor, Future
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric
+from mlflow.entities import Metric, Param
 
+from schuss.common import flatten
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.storage.files import Files
 from schuss.orchestrator.storage.journal import Record
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.trial_files import send_files
-from schuss.orchestrator.wording import flatten, reason_line
+from schuss.orchestrator.wording import reason_line
 from schuss.searchers.parameters import is_number
 
 NUMBER_TAG = "schuss.trial"
@@ -34,6 +35,7 @@ class TrialRun:
         self.status: str | None = None
         self.sent_reports = 0
         self._has_params = False
+        self._is_new = False  # created by this object, so that no trial knows its id before it has our params
         self._counts_reports: bool | None = None
         self._summed_up = 0  # the revision whose summary was sent
         self._tags: dict[str, Any] = {}
@@ -45,22 +47,27 @@ class TrialRun:
         tags = entries.tag_texts({**self._tags, "mlflow.parentRunId": parent, NUMBER_TAG: self.trial.number})
         start = entries.milliseconds(self.trial.created)
         self.id = self._client.create_run(experiment, start, tags, run_name(self.trial)).info.run_id
-        self.status = "RUNNING"
+        self.status, self._is_new = "RUNNING", True
 
     def update(self, files: Files, uploader: Executor) -> bool:
         """Does a bounded share of the work, and returns whether the run is level with the journal."""
         assert self.id
         trial, tags = self.trial, self._wanted_tags()
-        if trial.end and (self._upload is None or self._upload[0] != trial.revision):
-            self._upload = trial.revision, uploader.submit(send_files, self._client, self.id, trial, files)
         points: list[Metric] = []
         while self.sent_reports < len(trial.reports) and len(points) < _POINTS_A_ROUND:
             points += self._points(trial.reports[self.sent_reports])
             self.sent_reports += 1
         params = {} if self._has_params else flatten(trial.config, self._history.settings["parameters"])
         changed = {name: value for name, value in tags.items() if self._tags.get(name) != value}
+        if params and not self._is_new:  # the trial may have been first, and a param cannot be changed
+            pairs = [Param(entries.key(name), str(value)) for name, value in params.items()]
+            entries.log_user_params(self._client, self.id, pairs)
+            params = {}
         entries.log(self._client, self.id, [*points, *self._summary_points()], params, changed)
         self._has_params, self._tags = True, tags
+        # After our params, so that those in the trial's spool cannot take their names.
+        if trial.end and (self._upload is None or self._upload[0] != trial.revision):
+            self._upload = trial.revision, uploader.submit(send_files, self._client, self.id, trial, files)
         if self.sent_reports < len(trial.reports) or (trial.end and self.is_uploading):
             return False
         if trial.end and self._upload:

@@ -44,7 +44,7 @@ class CheckpointWatcher:
         self._background: tuple[int, int, set[str]] | None = None  # a thread, its report and its series
         self._series = set(map(series_of, self._copied))
         self._always_open: set[str] = set()
-        self._next_look = 0.0
+        self._next_look = self._next_early_copy = 0.0
         self.has_final_files = False  # whether the last save has files that no earlier one had
 
     def before_write(self, path: str, thread: int | None) -> None:
@@ -133,9 +133,8 @@ class CheckpointWatcher:
     def _copy_last_save(self, path: str, follows: bool | None) -> None:
         if self._due is not None:
             self._copy(self._due, waits=True)
-        elif (
-            not self._count and path in self._announced and time.time() > self._next_look - _QUIET_SECONDS / 2
-        ):
+        elif not self._count and path in self._announced and time.time() > self._next_early_copy:
+            self._next_early_copy = time.time() + _QUIET_SECONDS
             self._copy(0)  # it saves again without having reported
         elif follows is False and any(
             self._order.follows_report(each) is not False for each in self._announced

@@ -23,7 +23,8 @@ def trim(log: Path, slack: int = 0) -> None:
             earlier = _GAP.match(file.read(_GAP_ROOM))
             left_out = file.seek(-TAIL_BYTES, os.SEEK_END) - HEAD_BYTES
             left_out += int(earlier[1]) - len(earlier[0]) if earlier else 0
-            tail = file.read()
-            file.truncate(HEAD_BYTES)
-        with log.open("ab") as file:
+            tail, end = file.read(), file.tell()
+            file.seek(HEAD_BYTES)
             file.write(b"\n[Schuss left out %d bytes of output here.]\n" % left_out + tail)
+            file.write(os.pread(file.fileno(), TAIL_BYTES, end))  # what has been added meanwhile
+            file.truncate()

@@ -1,16 +1,15 @@
 """Loads the user's trainable and calls it in the way that its kind needs."""
 
 import importlib
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Collection, Generator
 from contextlib import closing
 from functools import reduce
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from schuss.common import import_file
 from schuss.orchestrator.hooks.client import Client, StopTrial, stack_of
 from schuss.orchestrator.hooks.ray_tune import is_tune_class, run_tune_class
 
@@ -24,7 +23,11 @@ def load(reference: str, preloaded: Collection[str] = ()) -> Trainable:
     sys.argv = [location]  # for a module that parses its arguments as it loads
     sys.path.insert(0, str(Path.cwd()))
     _forget_shadowed(preloaded, {Path(), Path(location).parent if is_file else Path()})
-    module = _import_file(Path(location).absolute()) if is_file else importlib.import_module(location)
+    module = (
+        import_file(location, first_on_path=True, fresh=True)
+        if is_file
+        else importlib.import_module(location)
+    )
     trainable: Any = reduce(getattr, name.split("."), module)
     if not callable(trainable):
         raise TypeError(f"{name} is no function, but {type(trainable).__name__}")
@@ -44,22 +47,6 @@ def _forget_shadowed(preloaded: Collection[str], folders: set[Path]) -> None:
     for name in preloaded if own else ():
         if name.partition(".")[0] in own:
             del sys.modules[name]
-
-
-def _import_file(file: Path) -> ModuleType:
-    sys.path.insert(0, str(file.parent))
-    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
-    name = ".".join(file.relative_to(root).with_suffix("").parts)
-    if root != file.parent:  # in a package, whose relative imports must work
-        sys.path.append(str(root))
-    if name in sys.modules:
-        name = f"{name}_trainable"
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec
-    assert spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def call(trainable: Trainable, trial: Client) -> Any:

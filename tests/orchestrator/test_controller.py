@@ -168,7 +168,7 @@ def test_any_order_of_events_gives_the_right_study(tmp_path, seed, score):
     world.check()
     assert len({trial.config["x"] for trial in world.history.trials.values()}) == TRIALS
     if seed % 3 == 0:
-        assert [len(trial.reruns) for trial in world.history.contenders()[:2]] == [2, 2]
+        assert {len(trial.reruns) for trial in world.history.contenders()[:2]} == {2}
 
 
 @pytest.mark.parametrize("factor", [1, 10])

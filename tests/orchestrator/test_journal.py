@@ -14,7 +14,7 @@ from workspace import Workspace
 
 from schuss.orchestrator import InputError, SchussError, Study
 from schuss.orchestrator.controller.budget import reason_to_end, to_confirm
-from schuss.orchestrator.controller.retention import worth_keeping
+from schuss.orchestrator.model.retention import worth_keeping
 from schuss.orchestrator.review.winner import best_as_text
 from schuss.orchestrator.storage.journal import JournalReader, JournalWriter
 
@@ -57,8 +57,8 @@ def test_damage_in_the_middle_and_a_later_format_are_named(stored):
     journal.write_text("".join([*lines[:2], "{oops\n", *lines[2:]]))
     with pytest.raises(InputError, match=r"journal.jsonl:3: this record is damaged"):
         stored.history()
-    journal.write_text("".join(lines).replace('"format":1', '"format":2'))
-    with pytest.raises(InputError, match=r"has format 2.*upgrade"):
+    journal.write_text("".join(lines).replace('"format":2', '"format":3'))
+    with pytest.raises(InputError, match=r"has format 3.*upgrade"):
         stored.history()
 
 
@@ -128,7 +128,7 @@ def test_wider_bounds_and_another_searcher_keep_the_history(stored):
 
 
 def test_changed_code_is_said_and_its_failed_trials_run_again(stored):
-    stored.write(CODE + "# mended\n")
+    stored.write(CODE.replace("0", "1"))
     with recording(stored.study) as run:
         assert run.history.run["changed"] == ["train.py"]
         assert any("code has changed" in notice and "train.py" in notice for notice in run.notices)

@@ -54,7 +54,7 @@ def test_each_trial_ends_alone_with_its_cause(mixed):
     assert "SIGSEGV" in rows["crashes"]["error"]
     assert "timeout" in rows["hangs"]["error"]
     assert rows["works"]["metrics"]["gpus"] == 0
-    assert json.loads(mixed.schuss("best", "--json").stdout) == rows["works"]
+    assert json.loads(mixed.schuss("best", "--json").stdout).items() >= rows["works"].items()
 
 
 def test_the_terminal_gets_plain_lines_and_the_result(mixed):
@@ -149,6 +149,7 @@ def test_half_a_gpu_puts_two_trials_on_each(workspace):
             return int(os.environ["CUDA_VISIBLE_DEVICES"])
         """,
         searcher="random",
+        shared=".",
         resources={"cpus": 0.1, "gpus": 0.5},
     )
     trials = Study(workspace.file).run(quiet=True).trials()
@@ -189,7 +190,7 @@ def test_knowledge_and_wishes_all_in_one_study(workspace, tmp_path):
         """
         import os, random, time
         def fit(config):
-            while os.path.exists("hold"):
+            while os.path.exists(os.environ["SCHUSS_FOLDER"] + "/hold"):
                 time.sleep(0.05)
             return {"loss": config["x"] + random.random() / 1000, "latency": 10 / (config["x"] + 0.01)}
         """,

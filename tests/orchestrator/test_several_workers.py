@@ -20,6 +20,7 @@ def test_two_such_trials_run_at_once_and_a_weak_third_stops_early(workspace):
     workspace.write(
         SUMS_OVER_ITS_WORKERS,
         trials=3,
+        shared=".",
         parallel=2,
         epochs=8,
         resources={"workers": 2},

@@ -7,7 +7,7 @@ import uuid
 
 import numpy as np
 
-from schuss.orchestrator.execution.search import Search
+from schuss.orchestrator.execution.search import BuiltInSearch
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.storage.journal import FORMAT
 from schuss.orchestrator.study.definition import describe, shareable_text
@@ -56,7 +56,7 @@ class Simulation:
         if prior:
             self.record("prior", **prior)
         self.begin()
-        self._search = Search(self.study, self.history)
+        self._search = BuiltInSearch(self.study, self.history)
 
     def record(self, event, **fields):
         self._lines.append(json.dumps({"event": event, "time": round(self._now, 3), **fields}) + "\n")
@@ -124,7 +124,7 @@ class Simulation:
     def _start(self, config, reason, slot, **more):
         number = len(self.history.trials)
         self.record("trial", trial=number, config=self.study.trial_config(config), reason=reason, **more)
-        return self.record("start", trial=number, epoch=0, node=slot[0], gpus=slot[1], seconds=0.0)
+        return self.record("start", trial=number, reports=0, node=slot[0], gpus=slot[1], seconds=0.0)
 
     def _train(self, trial):
         metric, reports = self.study.settings.metric, []

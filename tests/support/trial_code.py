@@ -6,7 +6,7 @@ RESUMABLE = """
     import os, pathlib, time
 
     def fit(config):
-        number, notes = int(os.environ["SCHUSS_TRIAL"]), pathlib.Path(os.environ.get("NOTES", "."))
+        number, notes = int(os.environ["SCHUSS_TRIAL"]), pathlib.Path(os.environ.get("NOTES") or os.environ["SCHUSS_FOLDER"])
         state = pathlib.Path(os.environ["SCHUSS_CHECKPOINT"], "epoch")
         for epoch in range(int(state.read_text()) + 1 if state.exists() else 1, 5):
             while number >= 2 and epoch == 3 and (notes / "hold").exists():

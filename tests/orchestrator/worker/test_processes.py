@@ -192,15 +192,17 @@ def test_a_library_that_starts_a_thread_is_never_loaded_ahead(local):
 
 
 def test_the_users_module_wins_over_one_that_a_library_brought_in(local):
-    (local.folder / "contextvars.py").write_text("MINE = 1")
-    code = """
-        import contextvars
-        MINE = contextvars.MINE
-        del sys.modules["contextvars"], sys.path[:2]
-        import numpy
-        def fit(config): return MINE
-    """
-    assert [trial.value for trial in local.write(code, trials=3).run()] == [1, 1, 1]
+    fill = {
+        "site-packages/timm.py": "import datasets",
+        "site-packages/datasets.py": "",
+        "project/datasets.py": "MINE = 1",
+    }
+    (local.root / "site-packages").mkdir()
+    for name, text in fill.items():
+        (local.root / name).write_text(text)
+    code = "import timm, datasets\ndef fit(config): return datasets.MINE"
+    trials = local.write(code, trials=3, env={"PYTHONPATH": str(local.root / "site-packages")}).run()
+    assert [trial.value for trial in trials] == [1, 1, 1]
 
 
 def test_a_function_ends_as_a_program_would(local):
