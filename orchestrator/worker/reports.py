@@ -253,6 +253,11 @@ class ReportLog:
 
     def _switch_to(self, source: Source) -> bool:
         """Take back this attempt's reports, and count those of another source in their place."""
+        if source == "output" and self._values == 1 and self._last is not None:
+            # The logged value may be in MLflow already, where its rounded print would be a second point.
+            first, metric = self._held[source][0], self._task.metric
+            if math.isclose(first[metric], self._last, rel_tol=_PRINTED_PRECISION):
+                first[metric] = self._last
         if self._values:
             self._go_back_to(self._first)
             self._on_rewind(self._first, True)
