@@ -75,6 +75,7 @@ def _from_mlflow(study: StudyFile, source: Experiment) -> Iterator[tuple[dict[st
         from mlflow import MlflowClient
 
         from schuss.orchestrator.tracking.connection import search
+        from schuss.orchestrator.tracking.entries import NESTED_TAG
 
         try:
             client = MlflowClient(target.uri)
@@ -86,6 +87,7 @@ def _from_mlflow(study: StudyFile, source: Experiment) -> Iterator[tuple[dict[st
             raise InputError(f"MLflow at {target} cannot be read: {target.explain(error)}") from None
     if runs is None:
         raise InputError(f"is no stored study, and {missing}")
+    runs = [run for run in runs if NESTED_TAG not in run.data.tags]  # such as a trial's folds
     valued = [run for run in runs if metric in run.data.metrics and run.info.status != "RUNNING"]
     if not valued:
         known = sorted({name for run in runs for name in run.data.metrics})[:30]

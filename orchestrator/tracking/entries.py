@@ -2,14 +2,42 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
 
+NAME_TAG, PARENT_TAG = "mlflow.runName", "mlflow.parentRunId"
+OUR_PREFIX = "schuss."
+NESTED_TAG = "schuss.nested_in"  # on each run that a trial starts under its own: the id of the trial's run
+# A file in the spool's folder. It spares the follower a search for each trial that has no nested run.
+NESTED_MARKER = "nested"
+# The further tags of a trial's run that follow the journal.
+TRIAL_TAGS = frozenset(
+    [
+        "attempts",
+        "chosen_because",
+        "confirms_trial",
+        "error",
+        "feasible",
+        "gpus",
+        "mlflow.source.git.commit",
+        "node",
+        "outdated",
+        "rechecks_trial",
+        "searcher",
+        "state",
+        "stop_reason",
+    ]
+)
+
+_USER_PREFIX = "logged."  # of the tag that keeps a value which the trial logged under a name that was taken
+_VALUE_SEPARATOR = " | "
+_PARAM_TRIES = 3
 _KEY_LENGTH, _PARAM_LENGTH, _TAG_LENGTH = 250, 6000, 8000
 _BATCH_METRICS = 800  # of 1,000 entries in a batch, which leaves room for the others
 _BATCH_TEXTS = 100
@@ -55,6 +83,55 @@ def log(
     points = iter(metrics)
     while any(batch := (list(islice(points, _BATCH_METRICS)), _take(waiting_params), _take(waiting_tags))):
         client.log_batch(run_id, *batch, synchronous=True)
+
+
+def user_tag(name: str) -> str:
+    """Return the name under which a trial's run keeps a tag that the trial itself sets."""
+    is_ours = name in (NAME_TAG, PARENT_TAG) or name in TRIAL_TAGS or name.startswith(OUR_PREFIX)
+    return _USER_PREFIX + name if is_ours else name
+
+
+def log_user_params(
+    target: Any, run_id: str, params: Sequence[Param], config: Mapping[str, Any] | None = None
+) -> None:
+    """Log params. MLflow lets none change, so a value that differs from the run's is kept in a tag.
+
+    Args:
+        target: A client or a tracking store.
+        run_id: The run.
+        params: What to log.
+        config: Values that the run will get as params, if it does not have them yet.
+    """
+    coming = {name: _text(value, _PARAM_LENGTH) for name, value in (config or {}).items()}
+    for start in range(0, len(params), _BATCH_TEXTS):
+        for tries_left in reversed(range(_PARAM_TRIES)):
+            try:
+                _log_params_once(target, run_id, params[start : start + _BATCH_TEXTS], coming)
+                break
+            except MlflowException as error:  # another process may have logged one of them meanwhile
+                if not tries_left or error.error_code not in ("INVALID_PARAMETER_VALUE", "BAD_REQUEST"):
+                    raise
+
+
+def _log_params_once(target: Any, run_id: str, params: Sequence[Param], coming: dict[str, str]) -> None:
+    data = target.get_run(run_id).data
+    new: dict[str, str] = {}
+    tags: dict[str, str] = {}
+    for param in params:
+        name, text = param.key, _text(param.value, _PARAM_LENGTH)
+        if text == (coming | new | data.params).get(name, text):
+            new |= {} if name in data.params else {name: text}
+            continue
+        tag = (_USER_PREFIX + name)[:_KEY_LENGTH]
+        earlier = tags.get(tag, data.tags.get(tag))
+        if earlier is None:
+            tags[tag] = text
+        elif text != earlier and text not in earlier.split(_VALUE_SEPARATOR):
+            tags[tag] = _text(earlier + _VALUE_SEPARATOR + text, _TAG_LENGTH)
+    if new or tags:
+        target.log_batch(
+            run_id, [], [Param(*each) for each in new.items()], [RunTag(*each) for each in tags.items()]
+        )
 
 
 def _take(waiting: list[Any]) -> list[Any]:
