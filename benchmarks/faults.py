@@ -21,7 +21,8 @@ from stage import SPACE, staged
 
 from schuss.orchestrator.environment import QUIET_MLFLOW, variables
 from schuss.orchestrator.execution.ray_session import embedded_ray
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.storage.stored_study import storage_of
+from schuss.orchestrator.study.study_file import StudyFile
 
 REPORTS = 6
 VICTIMS = ("driver", "worker", "follower", "trial", "server")
@@ -99,7 +100,7 @@ def compare(scene: Scene) -> list[str]:
     """Every way in which the three accounts differ."""
     from mlflow import MlflowClient
 
-    storage, client, faults = StudyFile.load(scene.file).storage, MlflowClient(scene.uri), []
+    storage, client, faults = storage_of(StudyFile.load(scene.file)), MlflowClient(scene.uri), []
     history, witnessed = storage.read(), defaultdict(list)
     for line in (scene.folder / "witness").read_text().splitlines():
         number, epoch, loss, moment = line.split()
@@ -159,7 +160,7 @@ def benchmark(kills: int, seed: int) -> list[str]:
             end(scene.driver, signal.SIGKILL)
             while not scene.is_server_up():
                 time.sleep(0.1)
-            scene.start_driver(f"--set=trials={len(StudyFile.load(file).history().trials) + 2}")
+            scene.start_driver(f"--set=trials={len(storage_of(StudyFile.load(file)).read().trials) + 2}")
             assert scene.driver.wait() == 0, (scene.folder / "driver.log").read_text()[-3000:]
             print("Killed:", ", ".join(f"{victim} {count} times" for victim, count in struck.items()))
             with variables({"MLFLOW_TRACKING_URI": scene.uri}):

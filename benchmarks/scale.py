@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import simulated
-from stage import SPACE, staged
+from stage import SPACE, history_of, staged
 
 from schuss.orchestrator import Study
 from schuss.orchestrator.execution.ray_session import embedded_ray
@@ -87,7 +87,8 @@ def measure(slots: int, seconds: float, epochs: int, duration: float) -> None:
         patch("ray.kill"),
     ):
         processor = time.process_time()
-        trials = Study(file).run(quiet=True)._file.history().trials.values()
+        Study(file).run(quiet=True)
+        trials = history_of(file).trials.values()
         processor = time.process_time() - processor
     spans = ray.get(cluster.spans.remote())
     first = min(trial.attempts[0].start for trial in trials if trial.attempts)  # as the time budget counts

@@ -12,7 +12,7 @@ from contextlib import closing
 from pathlib import Path
 
 from peer import tune_with_optuna
-from stage import SPACE, staged
+from stage import SPACE, history_of, staged
 
 from schuss.orchestrator import Study
 from schuss.orchestrator.environment import QUIET_MLFLOW, variables
@@ -75,7 +75,8 @@ def large() -> None:
         print(f"Trials a second: {small:.1f} at 1,000, {many:.1f} at 10,000")
         print(f"The driver's peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000:.0f} MB")
         study, start = Study(file, trials=10_001), time.time()
-        history = study.run(quiet=True)._file.history()
+        study.run(quiet=True)
+        history = history_of(file)
         waited = history.trials[10_000].attempts[0].start - start
         print(f"From resuming to the call of the next trial: {waited:.1f} s")
 
@@ -84,7 +85,8 @@ def chatty() -> None:
     for reports in (REPORTS, 100_000):
         space = SPACE | {"reports": REPORTS, "sleep": 1 / REPORTS, "first_reports": reports}
         with staged(space=space, trials=80, parallel=4) as file:
-            others = list(Study(file).run(quiet=True)._file.history().trials.values())[4:]
+            Study(file).run(quiet=True)
+            others = list(history_of(file).trials.values())[4:]
         seconds = max(trial.end["time"] for trial in others) - min(trial.created for trial in others)
         print(f"76 one-second trials beside one with {reports:,} reports: {seconds:.1f} s")
 

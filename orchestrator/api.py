@@ -8,11 +8,12 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from schuss.orchestrator.launching.reading import Found, find
+from schuss.orchestrator.launching.reading import find
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.review import downloading, selection, tables, winner
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.storage.stored_study import StoredStudy
+from schuss.orchestrator.study.study_file import StudyFile
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -80,10 +81,12 @@ class Study:
         found = self._find()
         return write_report(found.history, path, found.is_running())
 
-    def _find(self) -> Found:
+    def _find(self) -> StoredStudy:
         """As the commands do, but what this object has run itself is what it shows."""
         return (
-            Found.here(self._file) if self._has_run else find(self._file, logging.getLogger("schuss").warning)
+            StoredStudy.read(self._file)
+            if self._has_run
+            else find(self._file, logging.getLogger("schuss").warning)
         )
 
     def _findings(self) -> "Findings":
@@ -105,7 +108,7 @@ class Study:
 
     def add(self, config: dict[str, Any]) -> dict[str, Any]:
         """Queues a config as `schuss add` does, and returns it whole."""
-        from schuss.orchestrator.execution.adding import add_config
+        from schuss.orchestrator.controller.adding import add_config
 
         return add_config(self._file, self._find(), config)
 

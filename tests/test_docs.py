@@ -11,9 +11,10 @@ import torch
 from ruamel.yaml import YAML
 
 from schuss.orchestrator import Study
+from schuss.orchestrator.model.section import keys_of
+from schuss.orchestrator.model.settings import Settings
 from schuss.orchestrator.study.editor_schema import editor_schema
-from schuss.orchestrator.study.loading import StudyFile
-from schuss.orchestrator.study.schema import Settings, keys_of
+from schuss.orchestrator.study.study_file import StudyFile
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.relative_to(ROOT).as_posix(): page for page in [*ROOT.glob("*.md"), *ROOT.glob("[de]*/*.md")]}

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.study.study_file import StudyFile
 from schuss.trainables import evaluate, train
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

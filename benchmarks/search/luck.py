@@ -14,8 +14,8 @@ import numpy as np
 from held_out import FAMILIES
 from problems import Problem
 
-from schuss.orchestrator.study.schema import keys_of
-from schuss.orchestrator.study.space import KINDS
+from schuss.orchestrator.model.settings import keys_of
+from schuss.orchestrator.model.space import KINDS
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 from simulation import Simulation

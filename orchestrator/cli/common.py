@@ -10,7 +10,7 @@ import typer
 from schuss.orchestrator.wording import printable
 
 if TYPE_CHECKING:
-    from schuss.orchestrator.study.loading import StudyFile
+    from schuss.orchestrator.study.study_file import StudyFile
 
 StudyPath = Annotated[Path, typer.Argument(metavar="STUDY.yaml", help="The study file.", show_default=False)]
 Overrides = Annotated[
@@ -27,7 +27,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print strict JSON.")]
 
 
 def load(path: Path, overrides: list[str] | None) -> "StudyFile":
-    from schuss.orchestrator.study.loading import StudyFile
+    from schuss.orchestrator.study.study_file import StudyFile
 
     return StudyFile.load(path, overrides or ())
 

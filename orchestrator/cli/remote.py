@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from schuss.cluster.job import Job
     from schuss.cluster.k8s.kube_job import KubeJob
     from schuss.cluster.ray_job import RayJob
-    from schuss.orchestrator.study.loading import StudyFile
+    from schuss.orchestrator.study.study_file import StudyFile
 
 app = typer.Typer()
 k8s = typer.Typer(help="Run a study on Kubernetes, as a RayJob of KubeRay.", no_args_is_help=True)

@@ -10,12 +10,12 @@ from schuss.orchestrator.cli.common import AsJson, Overrides, StudyPath, command
 from schuss.orchestrator.errors import InputError
 
 if TYPE_CHECKING:
-    from schuss.orchestrator.launching.reading import Found
+    from schuss.orchestrator.storage.stored_study import StoredStudy
 
 app = typer.Typer()
 
 
-def _find(file: Path, overrides: list[str] | None) -> "Found":
+def _find(file: Path, overrides: list[str] | None) -> "StoredStudy":
     from schuss.orchestrator.launching.reading import find
 
     return find(load(file, overrides), say)
@@ -113,6 +113,7 @@ def ui(
 ) -> None:
     """Open MLflow's UI on the embedded store."""
     from schuss.orchestrator.launching.place import Place
+    from schuss.orchestrator.storage.stored_study import storage_of
     from schuss.orchestrator.tracking import ui
     from schuss.orchestrator.tracking.target import STORE_FILE, Target
 
@@ -124,7 +125,7 @@ def ui(
             print(f"This study is tracked at {target}")
             return
         store = target.store
-        remedy = f"`{command_for(study, 'sync' if study.storage.exists() else 'run')}` makes it"
+        remedy = f"`{command_for(study, 'sync' if storage_of(study).exists() else 'run')}` makes it"
         if (place := Place.of(study)) and place.since and "://" not in study.settings.storage:
             remedy = f"it is on the cluster, but `{command_for(study, 'report')}` works from here"
     if not store.exists():

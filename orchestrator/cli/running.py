@@ -28,7 +28,8 @@ def run(
     from schuss.orchestrator.tracking.target import Target
 
     study = load(file, overrides)
-    print(best_as_text(run_study(study, fresh, keep_results=keep_results), study.storage.address), flush=True)
+    stored = run_study(study, fresh, keep_results=keep_results)
+    print(best_as_text(stored.history, stored.address), flush=True)
     target = Target.of(study)
     say(f"Review it with: {command_for(study, 'ui')}" if target.store else f"Review it in MLflow at {target}")
 
@@ -67,7 +68,7 @@ def add(
     overrides: Overrides = None,
 ) -> None:
     """Queue a config into a study, running or not. Other parameters are those of the best trial."""
-    from schuss.orchestrator.execution.adding import add_config
+    from schuss.orchestrator.controller.adding import add_config
     from schuss.orchestrator.launching.reading import find
     from schuss.orchestrator.study.document import read_assignments
 

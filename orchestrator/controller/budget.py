@@ -3,8 +3,8 @@
 import math
 
 from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.settings import Settings
 from schuss.orchestrator.model.trial import Trial
-from schuss.orchestrator.study.schema import Settings
 
 OUT_OF_TIME = "the time budget is spent"
 MOST_RECHECKS = 3
@@ -23,8 +23,8 @@ def most_parallel(settings: Settings) -> float:
 def reason_for_no_new_trial(history: History) -> str | None:
     settings, leader = history.settings, history.leader
     if leader and history.has_reached_target:
-        return f"trial {leader.number} reached the target of {settings['target']:g}"
-    if settings["trials"] and history.searched >= settings["trials"]:
+        return f"trial {leader.number} reached the target of {settings.target:g}"
+    if settings.trials and history.searched >= settings.trials:
         return f"all {history.searched} trials have run"
     return None
 
@@ -52,21 +52,21 @@ def to_recheck(history: History) -> list[Trial]:
 
 def to_confirm(history: History) -> list[Trial]:
     """Return the top trials, each as often as it still has to run on a fresh seed, in turns."""
-    if not (confirm := history.settings["confirm"]):
+    if not (confirm := history.settings.confirm):
         return []
     distinct: dict[tuple[int, int], Trial] = {}
     for trial in history.contenders():
         if not trial.is_outdated:
             distinct.setdefault(trial.seed_key, trial)
-    top = list(distinct.values())[: confirm["top"]]
+    top = list(distinct.values())[: confirm.top]
     done = {trial.number: sum(not rerun.is_outdated for rerun in trial.reruns) for trial in top}
-    return [trial for turn in range(confirm["seeds"]) for trial in top if turn >= done[trial.number]]
+    return [trial for turn in range(confirm.seeds) for trial in top if turn >= done[trial.number]]
 
 
 def reason_to_end(history: History, has_added: bool) -> str | None:
     """Return why nothing is left to run, not even an unfinished trial."""
     if to_confirm(history) or any(trial.confirms is not None for trial in history.unfinished.values()):
         return None
-    if history.settings["time"] and history.running_seconds >= history.settings["time"]:
+    if history.settings.time and history.running_seconds >= history.settings.time:
         return OUT_OF_TIME
     return None if history.unfinished or has_added else reason_for_no_new_trial(history)

@@ -12,13 +12,13 @@ import numpy as np
 
 from schuss.orchestrator.controller import budget
 from schuss.orchestrator.errors import InputError, SchussError
-from schuss.orchestrator.hooks.protocol import Source
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.messages import Assignment, Batch, Outcome, Report, TimeLeft
+from schuss.orchestrator.model.protocol import Source
 from schuss.orchestrator.model.retention import worth_keeping
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.storage.files import CHECKPOINTS, LARGE_OUTPUTS, trial_key
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.study.study_file import StudyFile
 from schuss.orchestrator.wording import listed
 
 _FAILURES_TO_GIVE_UP = 5

@@ -7,10 +7,10 @@ from schuss.orchestrator.controller import budget
 from schuss.orchestrator.controller.controller import Journal
 from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.model.history import History
-from schuss.orchestrator.model.trial import Record, Trial
-from schuss.orchestrator.study.definition import breaking_changes, describe, shareable_text
-from schuss.orchestrator.study.fingerprint import Fingerprint
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.model.settings import Settings
+from schuss.orchestrator.model.trial import Trial
+from schuss.orchestrator.study.changes import Fingerprint, breaking_changes
+from schuss.orchestrator.study.study_file import StudyFile
 from schuss.orchestrator.wording import counted, listed
 
 _UNRECORDED_SECONDS = 2.0
@@ -33,7 +33,7 @@ def is_false_start(study: StudyFile, history: History) -> bool:
 
     Raises InputError if it is another one that did.
     """
-    changes = list(breaking_changes(history.settings, describe(study))) if history.run else []
+    changes = list(breaking_changes(history.settings, study.settings)) if history.run else []
     if changes and any(trial.curve_values for trial in history.trials.values()):
         raise InputError(
             f"this study has {counted(len(history.trials), 'trial')} from other settings: {'; '.join(changes)}. "
@@ -59,7 +59,7 @@ def begin_run(
         keep_results: Whether the user says that the latest change to the code does not affect the values.
         facts: Further fields of the `run` record.
     """
-    history, settings = journal.history, describe(study)
+    history, settings = journal.history, study.settings.as_recorded()
     fingerprint = Fingerprint.of(study, salt=history.id)
     changed = (
         fingerprint.changes_since(history.versions.runs[history.versions.current], _last_active(history))
@@ -79,8 +79,8 @@ def begin_run(
     same_as = _version_to_keep(history, version) if keep_results else None
     journal.record(
         "run",
-        settings=settings,
-        text=shareable_text(study),
+        settings=study.settings.to_record(),
+        text=study.document.without_secrets(),
         code=fingerprint.code,
         inputs=fingerprint.inputs,
         changed=changed,
@@ -139,13 +139,13 @@ def _explain_versions(history: History, changed: list[str]) -> str | None:
     return notice + "If the change does not affect the values, run with --keep-results."
 
 
-def _trials_to_repeat(history: History, settings: Record, is_edited: bool) -> list[Trial]:
+def _trials_to_repeat(history: History, settings: Settings, is_edited: bool) -> list[Trial]:
     """Return those that a fault held back, if it may have been mended, and those that never had their turn."""
     if not history.trials:
         return []
-    has_remedy = any(history.settings.get(key, settings[key]) != settings[key] for key in _REMEDIES)
+    has_remedy = any(getattr(history.settings, key) != getattr(settings, key) for key in _REMEDIES)
     may_be_mended = is_edited or has_remedy or not any(trial.is_scored for trial in history.trials.values())
-    has_time = (settings["time"] or float("inf")) > history.running_seconds
+    has_time = (settings.time or float("inf")) > history.running_seconds
     return [
         trial
         for trial in history.trials.values()

@@ -9,7 +9,7 @@ import ray
 from schuss.orchestrator.controller.budget import most_parallel
 from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.execution.tune_internals import autoscaler_node_types
-from schuss.orchestrator.study.schema import Resources, Settings
+from schuss.orchestrator.model.settings import Resources, Settings
 
 _REFRESH_SECONDS = 2.0
 

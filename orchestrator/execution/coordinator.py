@@ -14,13 +14,13 @@ from schuss.orchestrator.errors import SchussError
 from schuss.orchestrator.execution.progress import Progress
 from schuss.orchestrator.execution.search import BuiltInSearch
 from schuss.orchestrator.model.messages import Assignment, Batch, Outcome, Question
-from schuss.orchestrator.storage import inbox
+from schuss.orchestrator.storage import added_configs
 from schuss.orchestrator.storage.storage import Recorder
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.study.study_file import StudyFile
 from schuss.orchestrator.tracking.client import Tracker
 
 _WAIT_NOTICE_SECONDS = 30.0
-_INBOX_SECONDS = 1.0
+_ADDED_SECONDS = 1.0
 
 
 class Slots(Protocol):
@@ -39,7 +39,7 @@ class Coordinator:
         self, study: StudyFile, recorder: Recorder, slots: Slots, tracker: Tracker, progress: Progress
     ) -> None:
         self._slots, self._tracker, self._progress = slots, tracker, progress
-        self._files, self._confirms = study.storage.files, bool(study.settings.confirm)
+        self._files, self._confirms = recorder.storage.files, bool(study.settings.confirm)
         # Large files and buckets are slow.
         self._remover, self._reader = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self.controller = Controller(
@@ -49,7 +49,7 @@ class Coordinator:
             listener=progress,
             remove=lambda key: self._remover.submit(self._files.remove, key),
         )
-        self.controller.add(inbox.collect(self._files, recorder.history.added))
+        self.controller.add(added_configs.read_new(self._files, recorder.history.added))
         self._reading: Future[dict[str, Any]] | None = None
         self._next_reading = 0.0
         self._idle_since: float | None = time.monotonic()
@@ -111,6 +111,8 @@ class Coordinator:
         if self._reading and self._reading.done():
             if not self._reading.exception():  # else the next look may succeed
                 self.controller.add(self._reading.result())
-            self._reading, self._next_reading = None, time.monotonic() + _INBOX_SECONDS
+            self._reading, self._next_reading = None, time.monotonic() + _ADDED_SECONDS
         elif not self._reading and time.monotonic() > self._next_reading:
-            self._reading = self._reader.submit(inbox.collect, self._files, self.controller.known_additions)
+            self._reading = self._reader.submit(
+                added_configs.read_new, self._files, self.controller.known_additions
+            )

@@ -15,7 +15,8 @@ from schuss.orchestrator.execution.head_files import HeadFiles, start_file_serve
 from schuss.orchestrator.execution.host import Plan
 from schuss.orchestrator.model.messages import Task
 from schuss.orchestrator.storage.files import LocalFiles
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.storage.storage import Storage
+from schuss.orchestrator.study.study_file import StudyFile
 from schuss.orchestrator.tracking.target import Target
 from schuss.orchestrator.worker.project import Project
 from schuss.orchestrator.worker.scratch import scratch_folder
@@ -25,9 +26,11 @@ _HASH_SEEDS = 2**32
 
 
 @contextmanager
-def planned(study: StudyFile, target: Target, seed: int, embedded: dict[str, str] | None) -> Iterator[Plan]:
+def planned(
+    study: StudyFile, storage: Storage, target: Target, seed: int, embedded: dict[str, str] | None
+) -> Iterator[Plan]:
     """Yield the plan for one run. `embedded` is None on a cluster, and else the variables that trials get back."""
-    settings, storage, token = study.settings, study.storage, uuid.uuid4().hex[:12]
+    settings, token = study.settings, uuid.uuid4().hex[:12]
     server = start_file_server() if embedded is None else None
     is_folder = isinstance(storage.files, LocalFiles)
     for stale in storage.folder.glob(".run-*"):
@@ -44,7 +47,7 @@ def planned(study: StudyFile, target: Target, seed: int, embedded: dict[str, str
             task=task_of(study, target.uri),
             environment={**_tracking_variables(target), **for_ray, **for_python, **settings.env},
             workers=settings.resources.workers,
-            project=project_of(study, scratch_folder(token) / "snapshot"),
+            project=project_of(study, storage, scratch_folder(token) / "snapshot"),
             shared=settings.shared,
             code_files=list(study.sources.digests),
             driver_files=HeadFiles(server, Path(os.sep)) if server else None,
@@ -60,9 +63,9 @@ def planned(study: StudyFile, target: Target, seed: int, embedded: dict[str, str
             ray.kill(server)
 
 
-def project_of(study: StudyFile, snapshot: Path) -> Project:
+def project_of(study: StudyFile, storage: Storage, snapshot: Path) -> Project:
     """Freeze the study's folder as it is now."""
-    root = study.storage.root
+    root = storage.root
     ours = [root, *(root / name for name in ("studies", "locks"))]
     project = Project.scan(
         study.folder, study.settings.shared, [*study.sources.digests, *study.sources.inputs], ours

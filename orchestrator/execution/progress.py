@@ -45,7 +45,7 @@ class Progress:
         if trial.error:
             line += ": " + trial.error.partition("\n")[0]
         elif trial.value is not None:
-            line += f": {self._history.settings['metric']} {number(trial.value)}"
+            line += f": {self._history.settings.metric} {number(trial.value)}"
             line += (
                 f" at {position(self._history, trial.epochs)}" * (trial.epochs > 1)
                 + ", the best so far" * is_best
@@ -65,17 +65,17 @@ class Progress:
         history, settings = self._history, self._history.settings
         ended, trials, seconds = (
             history.searched - sum(trial.confirms is None for trial in history.unfinished.values()),
-            settings["trials"],
-            settings["time"],
+            settings.trials,
+            settings.time,
         )
         spent = max(ended / (trials or float("inf")), history.running_seconds / (seconds or float("inf")))
         counts = f"{ended}{f' of {trials}' if trials else ''} trials, {running} running, "
         counts += duration(history.running_seconds) + (f" of {duration(seconds)}" if seconds else "")
         top = Table.grid(padding=(0, 1))
-        top.add_row(Text(printable(settings["name"]), "bold"), ProgressBar(1, spent, width=24), Text(counts))
+        top.add_row(Text(printable(settings.name), "bold"), ProgressBar(1, spent, width=24), Text(counts))
         if not (best := history.best):
             return Group(top)
-        line = f"Best {settings['metric']} {number(best.value)} (trial {best.number}): "
-        line += config_line(best.config, settings["parameters"])
+        line = f"Best {settings.metric} {number(best.value)} (trial {best.number}): "
+        line += config_line(best.config, settings.parameters)
         lines = [line, *caveats(history, best)]
         return Group(top, *(Text(printable(each), no_wrap=True, overflow="ellipsis") for each in lines))

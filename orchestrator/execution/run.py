@@ -11,11 +11,11 @@ from schuss.orchestrator.errors import Interrupted, SchussError
 from schuss.orchestrator.execution.progress import Progress
 from schuss.orchestrator.execution.ray_session import ray_session
 from schuss.orchestrator.execution.run_start import resumed
-from schuss.orchestrator.model.history import History
 from schuss.orchestrator.review.winner import best_trial
-from schuss.orchestrator.storage import inbox
+from schuss.orchestrator.storage import added_configs
 from schuss.orchestrator.storage.storage import Recorder
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.storage.stored_study import StoredStudy
+from schuss.orchestrator.study.study_file import StudyFile
 from schuss.orchestrator.tracking.client import Tracker
 
 _INTERRUPTED = "interrupted; the same command goes on from here"
@@ -23,8 +23,8 @@ _INTERRUPTED = "interrupted; the same command goes on from here"
 
 def run_study(
     study: StudyFile, fresh: bool = False, quiet: bool = False, keep_results: bool = False
-) -> History:
-    """Run, resume or extend a study, and return its history."""
+) -> StoredStudy:
+    """Run, resume or extend a study, and return it as it is then stored."""
     study.check_code()
     notices: list[str] = []
     with (
@@ -35,7 +35,7 @@ def run_study(
         for notice in notices:
             progress.notice(notice)
         with Tracker(study, recorder, progress.notice) as tracker:
-            added = inbox.collect(study.storage.files, recorder.history.added)
+            added = added_configs.read_new(recorder.storage.files, recorder.history.added)
             if reason := reason_to_end(recorder.history, has_added=bool(added)):
                 _conclude(recorder, reason)
             else:
@@ -44,7 +44,8 @@ def run_study(
             progress.finishing()
             progress.notice(f"The study has ended: {recorder.history.stop['reason']}.")
     best_trial(recorder.history)
-    return recorder.history
+    storage = recorder.storage
+    return StoredStudy(recorder.history, storage.files, storage.address, storage.is_in_use)
 
 
 def _search(
@@ -64,7 +65,7 @@ def _search(
     capacity = Capacity(study.settings)
     capacity.check()
     progress.notice(
-        f"Running {study.settings.name}, {capacity.describe()}. It is kept in {study.storage.address}"
+        f"Running {study.settings.name}, {capacity.describe()}. It is kept in {recorder.storage.address}"
     )
     coordinator = Coordinator(study, recorder, capacity, tracker, progress)
 
@@ -74,7 +75,10 @@ def _search(
         coordinator.halt = Interrupted(_INTERRUPTED)
 
     try:
-        with planned(study, tracker.target, recorder.history.first_seed, embedded) as plan, _on_signals(halt):
+        with (
+            planned(study, recorder.storage, tracker.target, recorder.history.first_seed, embedded) as plan,
+            _on_signals(halt),
+        ):
             run_on_tune(coordinator, plan)
     finally:
         coordinator.close()

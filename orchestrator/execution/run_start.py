@@ -9,10 +9,10 @@ from pathlib import Path
 
 from schuss.orchestrator.controller.resume import begin_run, is_false_start
 from schuss.orchestrator.execution.warm_start import read_prior
-from schuss.orchestrator.storage.storage import Recorder
-from schuss.orchestrator.study.definition import describe
+from schuss.orchestrator.storage.storage import Recorder, Storage
+from schuss.orchestrator.storage.stored_study import storage_of
 from schuss.orchestrator.study.identity import remember
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.study.study_file import StudyFile
 
 _PACKAGES = ("schuss", "ray", "mlflow", "torch", "numpy", "scipy")
 
@@ -22,15 +22,16 @@ def resumed(
     study: StudyFile, notify: Callable[[str], None], fresh: bool = False, keep_results: bool = False
 ) -> Iterator[Recorder]:
     """Hold the study's lock, record the start of a run, and yield the journal."""
-    storage = study.storage
+    storage = storage_of(study)
     with storage.locked():
         if storage.exists() and (fresh or is_false_start(study, storage.read())):
             notify(f"The stored study was set aside as {storage.set_aside()}.")
         with storage.recording() as recorder:
-            _claim(study, notify, is_new=not recorder.history.run)
-            for index, source in enumerate(describe(study)["warm_start"]):
+            _claim(study, storage, notify, is_new=not recorder.history.run)
+            for index, source in enumerate(study.settings.as_recorded().warm_start):
                 if not recorder.history.prior_for(source):
-                    recorder.record("prior", source=source, **read_prior(study, index))
+                    entry = study.settings.to_record()["warm_start"][index]
+                    recorder.record("prior", source=entry, **read_prior(study, index))
                     notify(f"Learning from {len(recorder.history.priors[-1]['trials'])} earlier trials.")
             begin_run(
                 study,
@@ -44,8 +45,8 @@ def resumed(
             yield recorder
 
 
-def _claim(study: StudyFile, notify: Callable[[str], None], is_new: bool) -> None:
-    storage, name = study.storage, study.settings.name
+def _claim(study: StudyFile, storage: Storage, notify: Callable[[str], None], is_new: bool) -> None:
+    name = study.settings.name
     storage.claim()
     if storage.project and not study.sent_from:
         remember(storage.project, study.folder)

@@ -11,7 +11,7 @@ from schuss import searchers
 from schuss.common import flatten
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.study.study_file import StudyFile
 
 _KINDS = {"gp": "GPSearcher", "tpe": "TPESearcher", "random": "RandomSearcher", "grid": "GridSearcher"}
 _EPOCH, _SECONDS = "\0epoch", "\0seconds"  # no metric has these names
@@ -47,7 +47,7 @@ class BuiltInSearch:
         self._scheduler = self._searcher.scheduler(self._full, time_attr=_EPOCH) if stops_early else None
         self._is_space_used_up = self._has_converged = False
         self._scores: dict[int, float] = {}  # of running trials
-        for source in history.settings["warm_start"]:
+        for source in history.settings.warm_start:
             prior = history.prior_for(source)
             self._searcher.warm_start(prior["trials"], prior["mode"])
         self._learn_from_earlier_code(history)
@@ -118,7 +118,7 @@ class BuiltInSearch:
         self._check_convergence()
 
     def _learn_from_earlier_code(self, history: History) -> None:
-        names = history.settings["parameters"]
+        names = history.settings.parameters
         told = [
             trial
             for trial in history.trials.values()

@@ -11,9 +11,9 @@ from schuss.common import flatten
 from schuss.orchestrator.environment import QUIET_MLFLOW, variables
 from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.model.history import History
-from schuss.orchestrator.storage.storage import open_storage
-from schuss.orchestrator.study.loading import StudyFile
-from schuss.orchestrator.study.schema import Experiment
+from schuss.orchestrator.model.settings import Experiment
+from schuss.orchestrator.storage.stored_study import StoredStudy, open_storage
+from schuss.orchestrator.study.study_file import StudyFile
 from schuss.orchestrator.tracking.target import Target
 
 _MOST_TRIALS = 2000  # more than the models read
@@ -44,7 +44,7 @@ def read_prior(study: StudyFile, index: int) -> dict[str, Any]:
 def _read(study: StudyFile, source: str | Experiment) -> tuple[str, Earlier]:
     if isinstance(source, str):
         if source.endswith((".yaml", ".yml")):
-            return _from_history(StudyFile.load(study.folder / source).history())
+            return _from_history(StoredStudy.read(StudyFile.load(study.folder / source)).history)
         stored = open_storage(study.settings.storage, source, study.folder)
         if "/" not in source and stored.exists():
             return _from_history(stored.read())
@@ -59,8 +59,8 @@ def _from_history(history: History) -> tuple[str, Earlier]:
         for trial in history.trials.values()
         if trial.age == age and (trial.is_scored or trial.state == "diverged")
     )
-    names = history.settings["parameters"]
-    return history.settings["mode"], [(flatten(trial.config, names), trial.value) for trial in told]
+    names = history.settings.parameters
+    return history.settings.mode, [(flatten(trial.config, names), trial.value) for trial in told]
 
 
 def _from_mlflow(study: StudyFile, source: Experiment) -> Iterator[tuple[dict[str, Any], float | None]]:

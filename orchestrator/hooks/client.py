@@ -11,8 +11,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from schuss.common import flatten
-from schuss.orchestrator.hooks import protocol
-from schuss.orchestrator.hooks.protocol import Source, TrialInfo, Verdict
+from schuss.orchestrator.model import protocol
+from schuss.orchestrator.model.protocol import Source, TrialInfo, Verdict
 
 _GENERATOR_FLAG = 0x20  # inspect.CO_GENERATOR, without that module's import time
 

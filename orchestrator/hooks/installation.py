@@ -11,7 +11,7 @@ from wrapt import register_post_import_hook
 
 from schuss.orchestrator.hooks import client, writes
 from schuss.orchestrator.hooks.libraries import LibraryWatcher
-from schuss.orchestrator.hooks.protocol import SOCKET_VARIABLE, TrialInfo
+from schuss.orchestrator.model.protocol import SOCKET_VARIABLE, TrialInfo
 
 STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "startup")  # noqa: PTH118, PTH120
 SEED_VARIABLE = "SCHUSS_UNUSED_SEED"  # the first Python process of a command takes it

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from schuss.orchestrator.environment import variables
 from schuss.orchestrator.hooks import client
-from schuss.orchestrator.hooks.protocol import AskRunId
+from schuss.orchestrator.model.protocol import AskRunId
 from schuss.orchestrator.storage.files import SPOOL, SPOOL_STORE
 from schuss.orchestrator.tracking.address import store_uri
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from schuss.orchestrator.hooks import client
 from schuss.orchestrator.hooks.client import StopTrial
-from schuss.orchestrator.hooks.protocol import TrialInfo
+from schuss.orchestrator.model.protocol import TrialInfo
 
 
 def _trial() -> client.Client:

@@ -15,7 +15,7 @@ from typing import Any
 from wrapt import register_post_import_hook
 
 from schuss.orchestrator.hooks import client
-from schuss.orchestrator.hooks.protocol import Writing
+from schuss.orchestrator.model.protocol import Writing
 
 # Audit events, each with its action and the positions of its path and of its folder descriptor.
 _EVENTS: dict[str, tuple[Any, int, int | None]] = {

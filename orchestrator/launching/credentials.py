@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-from schuss.orchestrator.study.definition import hide_credentials
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.model.secrets import hide_credentials
+from schuss.orchestrator.study.study_file import StudyFile
 
 _TRACKER = "MLFLOW_TRACKING_URI"
 _TRACKER_LOGIN = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")

@@ -12,7 +12,7 @@ from schuss.cluster.project_id import ProjectId
 from schuss.orchestrator.errors import Interrupted, SchussError
 
 if TYPE_CHECKING:
-    from schuss.orchestrator.study.loading import StudyFile
+    from schuss.orchestrator.study.study_file import StudyFile
 
 STUDY_FOLDER = "study-folder"  # no module's name, since the job's folder is on the import path
 STUDY_TEXT = "study.yaml"
@@ -23,7 +23,7 @@ _FRESH_STARTS = "fresh-starts"
 def run(orders: dict[str, Any], text: bytes) -> None:
     from schuss.orchestrator.execution.run import run_study
     from schuss.orchestrator.review.winner import best_as_text
-    from schuss.orchestrator.study.loading import StudyFile
+    from schuss.orchestrator.study.study_file import StudyFile
 
     Path(STUDY_FOLDER).mkdir(exist_ok=True)
     os.chdir(STUDY_FOLDER)
@@ -32,14 +32,16 @@ def run(orders: dict[str, Any], text: bytes) -> None:
     study = StudyFile.load(Path(orders["file"]), orders["overrides"], project)
     if orders["fresh"]:
         start_over_once(study, orders["fresh"])
-    history = run_study(study, keep_results=orders["keep_results"])
-    for line in best_as_text(history, study.storage.address).splitlines():
+    stored = run_study(study, keep_results=orders["keep_results"])
+    for line in best_as_text(stored.history, stored.address).splitlines():
         print(RESULT + line, flush=True)
 
 
 def start_over_once(study: "StudyFile", token: str) -> None:
     """A retry of the job gets the same orders, and must resume."""
-    storage = study.storage
+    from schuss.orchestrator.storage.stored_study import storage_of
+
+    storage = storage_of(study)
     with storage.locked(), NamedTemporaryFile() as empty:
         if token in storage.files.names(_FRESH_STARTS):
             return

@@ -12,7 +12,7 @@ from pathlib import Path
 from schuss.cluster.bootstrap import read_orders
 from schuss.cluster.project_id import ProjectId
 from schuss.orchestrator.errors import InputError, SchussError
-from schuss.orchestrator.storage.storage import open_storage
+from schuss.orchestrator.storage.stored_study import open_storage
 
 _LINE_BYTES = 3 * 1024  # a container's log adds a time to each line
 

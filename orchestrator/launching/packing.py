@@ -16,9 +16,9 @@ from schuss.cluster.parcel import Parcel, digest
 from schuss.cluster.shipping import Shipment, choose_files
 from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.launching import driver
+from schuss.orchestrator.model.secrets import hide_credentials
 from schuss.orchestrator.storage.files import files_under
-from schuss.orchestrator.study.definition import hide_credentials
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.study.study_file import StudyFile
 
 _PACKAGES = ("cluster", "common", "orchestrator", "searchers", "trainables")
 _IN_STORAGE = ("", "studies", "locks", "mlartifacts", "mlflow.db")  # the root may be the study's own folder

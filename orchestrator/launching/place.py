@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.study.study_file import StudyFile
 
 if TYPE_CHECKING:
     from schuss.cluster.k8s.kube_job import KubeJob

@@ -1,7 +1,6 @@
 """A study's history and files from its storage, or from the cluster where that is out of reach."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,39 +9,22 @@ from schuss.orchestrator.errors import InputError, SchussError
 from schuss.orchestrator.launching.place import Place
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.storage.storage import NoSuchStudy
-from schuss.orchestrator.study.definition import describe
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.storage.stored_study import StoredStudy
+from schuss.orchestrator.study.study_file import StudyFile
 
 if TYPE_CHECKING:
     from schuss.cluster.k8s.kube_job import KubeJob
     from schuss.cluster.ray_job import RayJob
-    from schuss.orchestrator.launching.file_errand import ClusterFiles
-    from schuss.orchestrator.storage.files import Files
 
 Say = Callable[[str], None]
 
 
-@dataclass(frozen=True)
-class Found:
-    """A history, and the files that belong to it rather than to a rehearsal of the same name."""
-
-    history: History
-    files: "Files | ClusterFiles"
-    address: str
-    is_running: Callable[[], bool]
-    is_on_cluster: bool = False
-
-    @classmethod
-    def here(cls, study: StudyFile) -> "Found":
-        return cls(study.history(), study.storage.files, study.storage.address, study.storage.is_in_use)
-
-
-def find(study: StudyFile, say: Say) -> Found:
+def find(study: StudyFile, say: Say) -> StoredStudy:
     place = Place.of(study)
     if place is None:
-        return Found.here(study)
+        return StoredStudy.read(study)
     try:
-        local = Found.here(study)
+        local = StoredStudy.read(study)
     except SchussError as error:
         try:
             return _on_cluster(study, place, say)
@@ -53,11 +35,11 @@ def find(study: StudyFile, say: Say) -> Found:
     try:  # what is here may be a rehearsal from before the study was sent off
         return _on_cluster(study, place, say)
     except ClusterError as fault:
-        say(f"Going by the earlier run in {study.storage.address}, since {fault}")
+        say(f"Going by the earlier run in {local.address}, since {fault}")
         return local
 
 
-def _on_cluster(study: StudyFile, place: Place, say: Say) -> Found:
+def _on_cluster(study: StudyFile, place: Place, say: Say) -> StoredStudy:
     from schuss.orchestrator.launching import file_errand, journal_dump
 
     job, history = place.job(study), History()
@@ -68,8 +50,8 @@ def _on_cluster(study: StudyFile, place: Place, say: Say) -> Found:
     if not history.run:
         raise NoSuchStudy(f"{study.settings.name} has not begun on the cluster; `schuss status` says why")
     files = file_errand.ClusterFiles(partial(run, file_errand.__name__), job.LARGEST_ANSWER)
-    history.present_settings = describe(study)
-    return Found(
+    history.present_space = study.space
+    return StoredStudy(
         history,
         files,
         f"{job.storage}/studies/{history.run.get('stored_as', study.settings.name)}",

@@ -14,9 +14,10 @@ from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.launching.credentials import variables_for
 from schuss.orchestrator.launching.packing import pack_study
 from schuss.orchestrator.launching.place import Place
-from schuss.orchestrator.storage.storage import LASTING_ROOT, open_storage
+from schuss.orchestrator.storage.storage import LASTING_ROOT
+from schuss.orchestrator.storage.stored_study import open_storage
 from schuss.orchestrator.study.identity import remember
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.study.study_file import StudyFile
 
 if TYPE_CHECKING:
     from schuss.cluster.k8s.kube_job import KubeJob

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import Any
 
 from schuss.common import flatten
+from schuss.orchestrator.model.settings import Settings
 from schuss.orchestrator.model.trial import Trial
 from schuss.trainables.scoring import Scoring
 
@@ -43,17 +43,17 @@ class Confirmation:
 
 
 class Goal:
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self.objectives: list[tuple[str, str]] = [tuple(pair) for pair in settings["objectives"]]
-        self.metric: str = settings["metric"]
-        self.scoring = Scoring(settings["score"], settings["mode"])
-        self.sign = _SIGNS[settings["mode"]]
-        self._parameters = settings["parameters"]
+    def __init__(self, settings: Settings) -> None:
+        self.objectives: list[tuple[str, str]] = settings.objectives
+        self.metric: str = settings.metric
+        self.scoring = Scoring(settings.score, settings.mode)
+        self.sign = _SIGNS[settings.mode]
+        self._parameters = settings.parameters
         self._constraints = []
-        if settings["constraints"]:
+        if settings.constraints:
             from schuss.searchers.constraints import Constraint
 
-            self._constraints = [Constraint(text) for text in settings["constraints"]]
+            self._constraints = [Constraint(text) for text in settings.constraints]
 
     def allows(self, trial: Trial) -> bool:
         if not self._constraints:

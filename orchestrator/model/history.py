@@ -1,11 +1,12 @@
 """A study's state, as the records of its journal tell it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from schuss.orchestrator.model.goal import Confirmation, Goal, Rank
+from schuss.orchestrator.model.settings import Experiment, Settings
 from schuss.orchestrator.model.trial import Placement, Record, Trial
 from schuss.orchestrator.model.versions import Versions
+from schuss.searchers.space import Space
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +33,8 @@ class History:
         self.id = ""
         self.created = 0.0
         self.run: Record = {}  # the latest `schuss run`
-        self.settings: dict[str, Any] = {}  # and its settings
-        self.present_settings: dict[str, Any] = {}  # those of the study file as it is now, if a reader has it
+        self.settings: Settings  # and its settings
+        self.present_space: Space | None = None  # that of the study file as it is now, if a reader has it
         self.stop: Record = {}  # and its end, if it had one
         self.first_seed = 0  # the `seed` of the first run
         self.parent_run_id: str | None = None
@@ -67,7 +68,7 @@ class History:
     @property
     def progress_name(self) -> str:
         """The unit of the trials' progress."""
-        return (self.settings.get("progress") or {}).get("key", "epoch")
+        return self.settings.progress_name
 
     @property
     def best(self) -> Trial | None:
@@ -77,7 +78,7 @@ class History:
 
     @property
     def has_reached_target(self) -> bool:
-        target, leader = self.settings["target"], self.leader
+        target, leader = self.settings.target, self.leader
         if target is None or leader is None or leader.value is None or any(self.goal.tier(leader)):
             return False
         return self.sign * (leader.value - target) <= 0
@@ -107,9 +108,10 @@ class History:
     def confirmations(self) -> list[Confirmation]:
         return self.goal.confirmations(filter(self.is_contender, self._confirmed.values()))
 
-    def prior_for(self, source: Any) -> Record:
+    def prior_for(self, source: str | Experiment) -> Record:
         """Return what was read for an entry of `warm_start`, or an empty record."""
-        return next((prior for prior in self.priors if prior["source"] == source), {})
+        entry = source if isinstance(source, str) else source.model_dump()
+        return next((prior for prior in self.priors if prior["source"] == entry), {})
 
     def apply(self, record: Record) -> Trial | None:
         """Take the next record, and return the trial that it changed."""
@@ -140,11 +142,12 @@ class History:
         return None
 
     def _begin_run(self, record: Record) -> None:
-        has_new_constraints = self.run and self.settings["constraints"] != record["settings"]["constraints"]
+        settings = Settings.from_record(record["settings"])
+        has_new_constraints = self.run and self.settings.constraints != settings.constraints
         if not self.run:
-            self.first_seed = record["settings"]["seed"]
+            self.first_seed = settings.seed
         self.run, self.stop, self._clock, self.last_time = record, {}, None, record["time"]
-        self.settings, self.goal = record["settings"], Goal(record["settings"])
+        self.settings, self.goal = settings, Goal(settings)
         self.versions.begin_run(record)
         for trial in self.trials.values() if has_new_constraints else ():
             trial.is_feasible = not trial.is_scored or self.goal.allows(trial)
@@ -161,7 +164,7 @@ class History:
     def _add_trial(self, record: Record) -> None:
         trial = Trial(record["trial"], record["config"], record["reason"], record["time"])
         trial.confirms, trial.rechecks = record.get("confirms"), record.get("rechecks")
-        trial.seed_key, trial.version = (self.settings["seed"], trial.number), self.versions.current
+        trial.seed_key, trial.version = (self.settings.seed, trial.number), self.versions.current
         self.trials[trial.number] = self.unfinished[trial.number] = trial
         if trial.confirms is None:
             self.searched += 1

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from schuss.orchestrator.command import Command
-from schuss.orchestrator.hooks.protocol import Source
+from schuss.orchestrator.model.protocol import Source
 from schuss.trainables.scoring import Scoring
 
 # Why a trial ended, where the controller acts on more than its state.

@@ -12,9 +12,9 @@ def worth_keeping(history: History, candidates: list[Trial]) -> list[Trial]:
     Each version of the code keeps its own, since the values of an earlier one may come to count again.
     """
     settings = history.settings
-    if settings["keep_checkpoints"] == "all":
+    if settings.keep_checkpoints == "all":
         return candidates
-    count = max(settings["keep_checkpoints"], settings["confirm"]["top"] if settings["confirm"] else 0)
+    count = max(settings.keep_checkpoints, settings.confirm.top if settings.confirm else 0)
     kept = []
     by_version = sorted(candidates, key=lambda trial: (trial.version, history.rank(trial)))
     for _, group in groupby(by_version, lambda trial: trial.version):
@@ -33,6 +33,6 @@ def worth_keeping(history: History, candidates: list[Trial]) -> list[Trial]:
 
 def has_large_files(history: History, trial: Trial) -> bool:
     """Return whether the storage should still hold the checkpoint and large outputs of a trial that has ended."""
-    if trial.state == "failed" or (trial.is_scored and history.settings["keep_checkpoints"] == "all"):
+    if trial.state == "failed" or (trial.is_scored and history.settings.keep_checkpoints == "all"):
         return True
     return any(trial is kept for kept in worth_keeping(history, history.ranked()))

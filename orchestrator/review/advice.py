@@ -128,7 +128,7 @@ def _wider(kind: Float, side: str) -> float | None:
 
 
 def _luck(findings: Findings, noise: float) -> Iterator[Advice]:
-    history, metric = findings.history, findings.history.settings["metric"]
+    history, metric = findings.history, findings.history.settings.metric
     if confirmed := [each for each in history.confirmations() if each.interval]:
         first, *others = confirmed
         gaps = [
@@ -153,7 +153,7 @@ def _luck(findings: Findings, noise: float) -> Iterator[Advice]:
             f"Nearly equal configs scatter by about {noise:.2g} in {metric}, so trial "
             f"{ranked[0].number} may lead by luck, and its value is likely to flatter it. "
             "Rerun the top few on fresh seeds.",
-            setting=None if history.settings["confirm"] else "confirm=true",
+            setting=None if history.settings.confirm else "confirm=true",
         )
     elif (ties := gaps_to_best.count(0)) > 1:
         yield Advice("tie", f"{ties} trials tie for the best {metric}.", "The earliest is shown as the best.")
@@ -174,11 +174,11 @@ def _budget(findings: Findings, noise: float) -> Iterator[Advice]:
         if not findings.is_feasible.all() or hope < max(_slight(findings) / 5, noise):
             yield _converged("what the earlier half gained")
     elif history.stop and math.inf > gain > max(_slight(findings), 2 * noise):
-        trials = history.settings["trials"]
+        trials = history.settings.trials
         yield Advice(
             "improving",
             "The study was still improving.",
-            f"Its last {recent} trials gained {gain:.2g} in {history.settings['metric']}. "
+            f"Its last {recent} trials gained {gain:.2g} in {history.settings.metric}. "
             "A larger budget extends it.",
             setting=f"trials={2 * trials}" if trials and history.searched >= trials else None,
         )
@@ -206,7 +206,7 @@ def _idle_parameters(findings: Findings, noise: float) -> Iterator[Advice]:
             yield Advice(
                 "no effect",
                 f"{name} has no effect that these trials can show.",
-                f"Around the best config, its whole range moves {findings.history.settings['metric']} by "
+                f"Around the best config, its whole range moves {findings.history.settings.metric} by "
                 f"about {reach:.1g} at most. Make it a constant in the next study.",
                 name,
             )

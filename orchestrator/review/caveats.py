@@ -2,7 +2,6 @@
 
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
-from schuss.orchestrator.study.space import stored_space
 from schuss.orchestrator.wording import number
 
 
@@ -24,6 +23,6 @@ def caveats(history: History, best: Trial) -> list[str]:
         )
     if best.is_outdated:
         found.append("Its value is from earlier code, since no trial of the present code has given one.")
-    if not stored_space(history.present_settings or history.settings).encode(best.config)[1]:
+    if not (history.present_space or history.settings.search_space).encode(best.config)[1]:
         found.append("Its config lies outside the present bounds of the space.")
     return found

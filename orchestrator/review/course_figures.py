@@ -40,12 +40,12 @@ def progress(findings: Findings) -> Canvas | None:
     leading = history.sign * np.fmin.accumulate(leading)
     has_leader = ~np.isnan(leading)
     finals = [trial.value for trial in ended if trial.state == "completed" or trial is findings.best]
-    target = settings["target"]
+    target = settings.target
     scale = ValueAxis([*finals, *leading[has_leader][:1], target], history.sign)
 
-    resources = settings["resources"]
-    device, share = ("GPU", resources["gpus"]) if resources["gpus"] else ("CPU", resources["cpus"])
-    spent = np.cumsum([trial.seconds for trial in ended]) * share * resources["workers"]
+    resources = settings.resources
+    device, share = ("GPU", resources.gpus) if resources.gpus else ("CPU", resources.cpus)
+    spent = np.cumsum([trial.seconds for trial in ended]) * share * resources.workers
     seconds, unit = canvas.time_unit(spent[-1])
     figure = Canvas(3.4)
     by_trials, by_compute = figure.panels(2, sharey=True)
@@ -56,7 +56,7 @@ def progress(findings: Findings) -> Canvas | None:
         )
         if target is not None:
             lines.append(axes.axhline(target, color=GOLD, linestyle="--", label="target"))
-    scale.apply(by_trials.yaxis, settings["metric"])
+    scale.apply(by_trials.yaxis, settings.metric)
     canvas.count_axis(by_trials.xaxis, "trials ended")
     by_compute.set_xlabel(f"{device} {unit} spent")
     figure.key(kinds, lines)
@@ -90,7 +90,7 @@ def curves(findings: Findings) -> Canvas | None:
             axes.add_collection(lines, autolim=False)
     ends = np.array([trace[-1] for trace in traces])
     mark(axes, ends[:, 0], ends[:, 1], kinds)
-    scale.apply(axes.yaxis, history.settings["metric"])
+    scale.apply(axes.yaxis, history.settings.metric)
     canvas.count_axis(axes.xaxis, history.progress_name)
     first, last = min(trace[0, 0] for trace in traces), max(trace[-1, 0] for trace in traces)
     axes.set_xlim(first - (last - first) / 50, last + (last - first) / 50)

@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Protocol
 
 from schuss.orchestrator.errors import InputError, TooLarge
 from schuss.orchestrator.model.history import History
@@ -19,14 +18,11 @@ from schuss.orchestrator.storage.files import (
     files_under,
     trial_key,
 )
-
-
-class Downloads(Protocol):
-    def download_folder(self, folder: str, target: Path) -> None: ...
+from schuss.orchestrator.storage.stored_study import Transfers
 
 
 def download_trial(
-    history: History, files: Downloads, number: int | None, folder: Path, notify: Callable[[str], None]
+    history: History, files: Transfers, number: int | None, folder: Path, notify: Callable[[str], None]
 ) -> Path:
     """Copy the files of a trial, by default the best one, into a new folder.
 

@@ -10,7 +10,6 @@ import numpy as np
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.review.importance import Importance, importances
-from schuss.orchestrator.study.space import stored_space
 from schuss.searchers import history as searched
 from schuss.searchers.features import Features
 from schuss.searchers.history import has_converged
@@ -46,7 +45,7 @@ class Findings:
     """
 
     def __init__(self, history: History) -> None:
-        self.history, self.space = history, stored_space(history.settings)
+        self.history, self.space = history, history.settings.search_space
         self.best = history.best
         self.trials: list[Trial] = []
         self._record = searched.TrialHistory(

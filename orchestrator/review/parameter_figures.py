@@ -45,7 +45,7 @@ def importance(findings: Findings) -> Canvas | None:
         axes.annotate(text, (high[row], row), (7, 0), textcoords="offset points", va="center")
     axes.set_yticks(rows, map(label, found))
     axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
-    metric = label(findings.history.settings["metric"])
+    metric = label(findings.history.settings.metric)
     axes.set(xlim=(0, 1.08), ylim=(len(found) - 0.5, -0.5), xlabel=f"share of the variance of {metric}")
     axes.grid(False, axis="y")
     return figure
@@ -98,7 +98,7 @@ def effects(findings: Findings) -> Canvas | None:
             axes.bar(effect.units, high - low, width, low, color=_BLUE, alpha=0.18)
             axes.hlines(mean, effect.units - width / 2, effect.units + width / 2, INK, zorder=3)
         is_first = axes.get_subplotspec().is_first_col()  # type: ignore[union-attr]
-        scale.apply(axes.yaxis, findings.history.settings["metric"] if is_first else None)
+        scale.apply(axes.yaxis, findings.history.settings.metric if is_first else None)
     band = Patch(color=_BLUE, alpha=0.18, lw=0, label="95% band")
     figure.key(kinds, [Line2D([], [], color=INK, label="GP's mean"), band])
     return figure
@@ -112,7 +112,7 @@ def densities(findings: Findings) -> Canvas | None:
     figure, panels = _panels(findings, 1.6)
     losses, gamma = (
         np.where(findings.is_feasible, findings.losses, np.inf),
-        findings.history.settings["gamma"],
+        findings.history.settings.gamma,
     )
     losses = losses if np.isfinite(losses).any() else findings.losses
     for name, axes in panels.items():
@@ -167,5 +167,5 @@ def _shade_values(findings: Findings, axes: Axes, names: tuple[str, str], grid: 
     bar = axes.figure.colorbar(shades, ax=axes, pad=0.015, aspect=30)
     values = findings.history.sign * findings.model.to_loss(levels[::2])
     bar.set_ticks(levels[::2].tolist(), labels=[f"{value:.3g}" for value in values])
-    bar.set_label(f"predicted {label(findings.history.settings['metric'])}")
+    bar.set_label(f"predicted {label(findings.history.settings.metric)}")
     bar.outline.set_visible(False)

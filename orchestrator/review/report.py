@@ -22,7 +22,7 @@ MOST_ROWS = 1000
 
 
 def write_report(history: History, output: Path | None, is_running: bool) -> Path:
-    path = output or Path(f"{history.settings['name']}-report.html")
+    path = output or Path(f"{history.settings.name}-report.html")
     findings = Findings(history)
     text = page(findings, advise(findings), list(pictures(findings)), is_running)
     try:

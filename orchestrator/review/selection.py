@@ -20,7 +20,7 @@ def select(
     if not where and sort is None:
         return trials[:limit]
     fields = {trial.number: _fields(history, trial) for trial in trials}
-    known = dict.fromkeys([*_OWN, *dict(history.objectives), *history.settings["parameters"]])
+    known = dict.fromkeys([*_OWN, *dict(history.objectives), *history.settings.parameters])
     for each in fields.values():
         known.update(each)
     for text in where:
@@ -30,14 +30,14 @@ def select(
         name = sort if sort in known else sort.removeprefix("-")
         if name not in known:
             raise InputError(f"cannot sort by {name}; {did_you_mean(name, _short(known))}")
-        modes = {"value": history.settings["mode"], **dict(history.objectives)}
+        modes = {"value": history.settings.mode, **dict(history.objectives)}
         # Of equal values the best trial comes first, as in `best`.
         trials.sort(key=lambda trial: trial.state != "completed" and name in modes)
         keys = {trial.number: _key(fields[trial.number].get(name)) for trial in trials}
         is_falling = (modes.get(name) == "max") != (name != sort)
         valued = [trial for trial in trials if keys[trial.number]]
         valued.sort(key=lambda trial: keys[trial.number], reverse=is_falling)
-        if name in ("value", history.settings["metric"]):  # values that are not comparable stay apart
+        if name in ("value", history.settings.metric):  # values that are not comparable stay apart
             valued.sort(key=history.goal.tier, reverse=name != sort)
         trials = valued + [trial for trial in trials if not keys[trial.number]]
     return trials[:limit]
@@ -45,13 +45,13 @@ def select(
 
 def _fields(history: History, trial: Trial) -> dict[str, Any]:
     """Where names clash, `config.` and `metrics.` tell them apart."""
-    config, row = flatten(trial.config, history.settings["parameters"]), row_of(trial)
+    config, row = flatten(trial.config, history.settings.parameters), row_of(trial)
     return {
         **trial.metrics,
         **config,
         **{f"metrics.{name}": value for name, value in trial.metrics.items()},
         **{f"config.{name}": value for name, value in config.items()},
-        history.settings["metric"]: trial.value,
+        history.settings.metric: trial.value,
         **{name: row[name] for name in _OWN},
         "trial": trial.number,
         "feasible": trial.is_feasible,

@@ -8,7 +8,6 @@ from schuss.orchestrator.model.goal import Confirmation
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.review.caveats import caveats
-from schuss.orchestrator.study.space import stored_space
 from schuss.orchestrator.wording import counted, duration, listed, number
 
 _STATES = ("completed", "stopped", "diverged", "failed", "running")
@@ -42,7 +41,7 @@ def certainty(history: History) -> str:
 def _against_rivals(history: History, best: Trial) -> str:
     if len(history.objectives) > 1:
         size = counted(len(history.front()), "trial")
-        return f"The Pareto front has {size}; this one leads in {history.settings['metric']}."
+        return f"The Pareto front has {size}; this one leads in {history.settings.metric}."
     for found in history.confirmations():
         if found.trial is best:
             return confirmation(found)
@@ -54,8 +53,8 @@ def _against_rivals(history: History, best: Trial) -> str:
 
 def best_parameters(history: History) -> dict[str, Any]:
     assert history.best
-    flat = flatten(history.best.config, history.settings["parameters"])
-    return {name: flat[name] for name in history.settings["parameters"] if flat.get(name) is not None}
+    flat = flatten(history.best.config, history.settings.parameters)
+    return {name: flat[name] for name in history.settings.parameters if flat.get(name) is not None}
 
 
 def confirmation(found: Confirmation) -> str:
@@ -79,17 +78,17 @@ def facts(history: History) -> dict[str, str]:
     added = [trial.number for trial in trials if trial.reason.get("source") == "added"]
     outdated = sum(trial.is_outdated for trial in searched)
     reruns = len(trials) - len(searched)
-    budget = f" of {settings['trials']:,}" if len(searched) < (settings["trials"] or 0) else ""
+    budget = f" of {settings.trials:,}" if len(searched) < (settings.trials or 0) else ""
     lines = {
-        "Goal": f"{aims}, with {_SEARCHERS[settings['searcher']]}",
+        "Goal": f"{aims}, with {_SEARCHERS[settings.searcher]}",
         "Trials": f"{len(searched):,}{budget}" + f" ({tally})" * bool(tally),
         "Time": f"{duration(history.running_seconds)} running, {duration(history.trial_seconds)} in trials",
         "Target": _target(history),
-        "Constraints": "; ".join(settings["constraints"])
+        "Constraints": "; ".join(settings.constraints)
         + f" (broken by {counted(broken, 'trial')})" * bool(broken),
-        "Warm start": "; ".join(_prior(history, source) for source in settings["warm_start"]),
+        "Warm start": "; ".join(_prior(history, source) for source in settings.warm_start),
         "Guesses": ", ".join(
-            f"{name} {number(value)}" for name, value in stored_space(settings).guesses.items()
+            f"{name} {number(value)}" for name, value in settings.search_space.guesses.items()
         ),
         "Added by hand": added and f"trial{'s' * (len(added) > 1)} {listed(added)}",
         "Earlier code": outdated and f"{counted(outdated, 'trial')}, not ranked against the others",
@@ -99,11 +98,11 @@ def facts(history: History) -> dict[str, str]:
 
 
 def _target(history: History) -> str:
-    if (target := history.settings["target"]) is None:
+    if (target := history.settings.target) is None:
         return ""
     return f"{number(target)}, {'reached' if history.has_reached_target else 'not reached'}"
 
 
 def _prior(history: History, source: Any) -> str:
-    name = source if isinstance(source, str) else f"the MLflow experiment {source['experiment']}"
+    name = source if isinstance(source, str) else f"the MLflow experiment {source.experiment}"
     return f"{counted(len(history.prior_for(source).get('trials', ())), 'trial')} from {name}"

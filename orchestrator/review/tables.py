@@ -43,7 +43,7 @@ def row_of(trial: Trial) -> Row:
 
 def flat_rows(history: History, trials: Iterable[Trial]) -> list[Row]:
     """One column for each parameter and metric, under `config.` and `metrics.`."""
-    whole = {f"config.{name}" for name in history.settings["parameters"]} | {"reason"}
+    whole = {f"config.{name}" for name in history.settings.parameters} | {"reason"}
     rows = (row_of(trial) for trial in trials)
     return [flatten({key: value for key, value in row.items() if value != {}}, whole) for row in rows]
 
@@ -74,11 +74,11 @@ def _csv_cell(value: Any) -> Any:
 def side_metrics(history: History) -> list[str]:
     """The further objectives, and the results that constraints name."""
     settings, names = history.settings, [name for name, _ in history.objectives]
-    if settings["constraints"]:
+    if settings.constraints:
         from schuss.searchers.constraints import Constraint
 
-        named = {name for text in settings["constraints"] for name in Constraint(text).names}
-        names += sorted(named - {*names, *settings["parameters"], *settings["constants"], "epochs"})
+        named = {name for text in settings.constraints for name in Constraint(text).names}
+        names += sorted(named - {*names, *settings.parameters, *settings.constants, "epochs"})
     return names[1:]
 
 
@@ -88,11 +88,11 @@ def columns_of(history: History) -> dict[str, str]:
     return {
         "number": "trial",
         "state": "state",
-        "value": settings["metric"],
+        "value": settings.metric,
         **{f"metrics.{name}": name for name in side_metrics(history)},
         "epochs": "epochs" if history.progress_name == "epoch" else history.progress_name,
         "seconds": "seconds",
-        **{f"config.{name}": name for name in settings["parameters"]},
+        **{f"config.{name}": name for name in settings.parameters},
     }
 
 

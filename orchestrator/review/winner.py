@@ -20,7 +20,7 @@ def best_trial(history: History) -> Trial:
     if history.best:
         return history.best
     if any(trial.is_scored for trial in history.trials.values()):
-        raise SchussError(f"no trial met the constraints: {' and '.join(history.settings['constraints'])}")
+        raise SchussError(f"no trial met the constraints: {' and '.join(history.settings.constraints)}")
     errors = [trial.error for trial in history.trials.values() if trial.error]
     raise SchussError("no trial gave a value" + (f"; the first error was: {errors[0]}" if errors else ""))
 
@@ -64,7 +64,7 @@ def best_as_text(history: History, address: str | None = None) -> str:
     notes += [_confirmation_line(found) for found in history.confirmations()]
     if len(history.objectives) > 1:
         notes.append("The Pareto front:")
-        names = history.settings["parameters"]
+        names = history.settings.parameters
         notes += [
             f"- trial {trial.number}, {results(history, trial)}: {config_line(trial.config, names)}"
             for trial in history.front()

@@ -32,37 +32,18 @@ class NoSuchStudy(InputError):
     """Nothing is stored under this name."""
 
 
-def open_storage(location: str, name: str, study_folder: Path, project: ProjectId | None = None) -> "Storage":
-    """Open a stored study, which need not exist yet.
-
-    With a project, the name gets a suffix if the study of that name belongs to another project.
-    """
-    storage = _open(location, name, study_folder)
-    if project:
-        owners, own = storage.owners(), _open(location, project.own_name(name), study_folder)
-        if (owners and not project.matches(owners)) or own.owners():
-            storage = own
-        storage.project = project
-    return storage
-
-
-def _open(location: str, name: str, study_folder: Path) -> "Storage":
-    if "://" in location:
-        from schuss.orchestrator.storage.bucket import BucketStorage
-
-        return BucketStorage(location, name)
+def folder_of(location: str, study_folder: Path) -> Path:
+    """Return the folder that a study's `storage` names."""
     root = (study_folder / Path(location).expanduser()).resolve()
-    if "working_dir_files" in root.parts:
-        # Ray evicts a job's folder, and makes a new one whenever the code changes.
-        root = LASTING_ROOT.expanduser()
-    return Storage(root, name)
+    # Ray evicts a job's folder, and makes a new one whenever the code changes.
+    return LASTING_ROOT.expanduser() if "working_dir_files" in root.parts else root
 
 
 class Recorder:
     """Writes each event to the journal, and only then to the history."""
 
     def __init__(self, storage: "Storage") -> None:
-        reader = storage.reader()
+        self.storage, reader = storage, storage.reader()
         self.history = History()
         for record in reader.read():
             self.history.apply(record)

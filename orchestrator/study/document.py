@@ -1,8 +1,4 @@
-"""Reads YAML into plain values, and remembers where each one stood.
-
-Values are built from the parser's events, without recursion, so that the limits hold before any
-memory is spent, and so that a number is a number however it is typed.
-"""
+"""Reads YAML into plain values, and remembers the line on which each one stood."""
 
 import re
 from collections.abc import Iterable
@@ -10,33 +6,230 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, events
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode
+from ruamel.yaml.composer import ComposerError
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import Reader, ReaderError
+from ruamel.yaml.resolver import VersionedResolver
+from ruamel.yaml.tag import Tag
 
 from schuss.orchestrator.errors import InputError
+from schuss.orchestrator.model.secrets import HIDDEN, hide_credentials
+from schuss.orchestrator.model.section import Keys
 
 MAX_BYTES = 1_000_000
-_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"  # which text that is pasted from a web page may have
 MAX_DEPTH = 32
 MAX_EXPANDED_SIZE = 4 * MAX_BYTES  # characters and nodes, once aliases are written out
 
-Keys = tuple[Any, ...]
-
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"  # which text that is pasted from a web page may have
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+_UNTAGGED = "?"
+_TAGS = (_UNTAGGED, "str", "int", "float", "bool", "null", "map", "seq")
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?")
 _OTHER_BASE = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
+_NOT_FINITE = re.compile(r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)")
 _WORDS: dict[str, Any] = {
     spelling: value
     for word, value in {"null": None, "true": True, "false": False}.items()
     for spelling in (word, word.title(), word.upper())
 } | {"": None, "~": None}
-_NOT_FINITE = re.compile(r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)")
-_NO_KEY = object()
 
 
-def _scalar(text: str) -> Any:
+@dataclass
+class Document:
+    """The values of a study file, with the overrides of the command line."""
+
+    path: Path
+    data: Any = None
+    places: dict[Keys, str] = field(default_factory=dict)  # such as "study.yaml:7"
+    texts: dict[Keys, str] = field(default_factory=dict)  # each scalar as it was typed
+    source: str = ""
+    spans: dict[Keys, tuple[int, int]] = field(default_factory=dict)  # of each scalar in the source
+
+    @classmethod
+    def read(cls, path: Path, overrides: Iterable[str] = ()) -> "Document":
+        """Read a file, and apply overrides such as `space.lr.high=0.3`. Raises InputError."""
+        try:
+            with path.open("rb") as file:
+                source = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+        if len(source) > MAX_BYTES:
+            raise InputError(f"{path}: a study file may be at most 1 MB")
+        document = cls(path)
+        document.data = _ValueReader(document, f"{path}:{{line}}").read(source)
+        if not isinstance(document.data, dict):
+            raise InputError(f"{path}: a study file is a mapping with keys such as trainable and space")
+        document.source = Reader(source).buffer.removesuffix("\0")
+        for override in overrides:
+            document._override(override)
+        return document
+
+    def error(self, keys: Keys, problem: str) -> InputError:
+        """Return an error that names the line of these keys, or of the nearest parent that has one."""
+        known = (keys[:length] for length in range(len(keys), 0, -1) if keys[:length] in self.places)
+        place = self.places.get(next(known, ()), str(self.path))
+        name = ".".join(map(str, keys))
+        return InputError(f"{place}: {name}: {problem}" if name else f"{place}: {problem}")
+
+    def without_secrets(self) -> str:
+        """Return the file as it was typed, but for the values of `env` and the credentials in addresses."""
+        text = self.source
+        spans = {span for keys, span in self.spans.items() if _is_variable(keys)}
+        for start, end in sorted(spans, reverse=True):
+            anchor = re.match(r"(?:[&!]\S+\s+)*", text[start:end])
+            start += anchor.end() if anchor else 0
+            text = f'{text[:start]}"{HIDDEN}"{text[len(text[:end].rstrip()) :]}' if end > start else text
+        return hide_credentials(text)
+
+    def _override(self, override: str) -> None:
+        name, equals, text = override.partition("=")
+        keys = tuple(name.strip().split("."))
+        if not equals or not all(keys):
+            raise InputError("--set takes key=value, such as --set trials=200")
+        if len(keys) > MAX_DEPTH:
+            raise InputError(f"--set: {_TOO_DEEP}")
+        parent = self.data
+        for length, key in enumerate(keys[:-1], 1):
+            inner = {} if parent.get(key) is None else parent[key]
+            if not isinstance(inner, dict):
+                raise InputError(f"--set {name}: {'.'.join(keys[:length])} is not a mapping")
+            parent[key] = parent = dict(inner)  # a copy, since an alias may share it
+            self.places.setdefault(keys[:length], "--set")
+        self.places[keys] = "--set"
+        self.texts.pop(keys, None)
+        parent[keys[-1]] = _ValueReader(self, "--set", keys).read(text)
+
+
+def read_assignments(words: Iterable[str]) -> dict[str, Any]:
+    """Read words such as `lr=1e-3`. Each value is read as it would be in a study file."""
+    values = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if not equals:
+            raise InputError(f"{word}: write each parameter as name=value")
+        values[name.strip()] = _ValueReader(Document(Path()), name, (name,)).read(text)
+    return values
+
+
+class _LeaveUntagged(VersionedResolver):
+    """Leaves the type of a plain scalar open, since YAML's own rules take `1e-4` or `no` wrongly."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        return (
+            Tag(suffix=_UNTAGGED)
+            if kind is ScalarNode and implicit[0]
+            else super().resolve(kind, value, implicit)
+        )
+
+
+class _ValueReader:
+    """Turns the nodes that the library composes into values, and notes their places in a document."""
+
+    def __init__(self, document: Document, place: str, prefix: Keys = ()) -> None:
+        self._document, self._place_pattern, self._prefix = document, place, prefix
+        self._collections: dict[
+            int, tuple[Any, int, int]
+        ] = {}  # the value, size and depth of each, for aliases
+        self._size = self._deepest = 0
+
+    def read(self, source: bytes | str) -> Any:
+        yaml = YAML(typ="safe", pure=True)
+        yaml.Resolver, yaml.composer.warn_double_anchors = _LeaveUntagged, False
+        try:
+            roots = [(node, self._value(node, self._prefix)) for node in yaml.compose_all(source)]
+        except MarkedYAMLError as error:
+            raise self._error(error.problem_mark.line, _explain(error)) from None
+        except ReaderError as error:
+            problem = f"not readable as text at byte {error.position}; save the file as UTF-8"
+            raise InputError(f"{self._document.path}: {problem}") from None
+        except RecursionError:
+            raise self._error(yaml.reader.line if yaml.reader else 0, _TOO_DEEP) from None
+        roots = [(node, value) for node, value in roots if value is not None]
+        if len(roots) > 1:
+            raise self._error(roots[1][0].start_mark.line, "a study file holds one YAML document")
+        return roots[0][1] if roots else None
+
+    def _place(self, line: int) -> str:
+        return self._place_pattern.replace("{line}", str(line + 1))
+
+    def _error(self, line: int, problem: str) -> InputError:
+        return InputError(f"{self._place(line)}: {problem}")
+
+    def _value(self, node: Node, keys: Keys) -> Any:
+        if isinstance(node, ScalarNode):
+            self._document.texts[keys] = node.value
+            if not self._prefix:
+                self._document.spans[keys] = node.start_mark.index, node.end_mark.index
+            return self._scalar(node)
+        if id(node) in self._collections:
+            value, size, depth = self._collections[id(node)]
+            self._count(node, size, len(keys) + depth)
+            return value
+        self._tag(node)
+        size, deepest, self._deepest = self._size, self._deepest, 0
+        self._count(node, 1, len(keys) + 1)
+        value = self._mapping(node, keys) if isinstance(node, MappingNode) else self._list(node, keys)
+        self._collections[id(node)] = value, self._size - size, self._deepest - len(keys)
+        self._deepest = max(deepest, self._deepest)
+        return value
+
+    def _list(self, node: Node, keys: Keys) -> list[Any]:
+        for index, item in enumerate(node.value):
+            self._document.places[*keys, index] = self._place(item.start_mark.line)
+        return [self._value(item, (*keys, index)) for index, item in enumerate(node.value)]
+
+    def _mapping(self, node: Node, keys: Keys) -> dict[Any, Any]:
+        own: dict[Any, Any] = {}
+        merged: dict[Any, Any] = {}
+        for key_node, value_node in node.value:
+            line = key_node.start_mark.line
+            if not isinstance(key_node, ScalarNode):
+                raise self._error(line, "a key must be a plain name; if this is text with braces, quote it")
+            if (key := self._scalar(key_node)) in own:
+                raise self._error(line, f"the key {key_node.value} appears twice")
+            self._document.places[*keys, key] = self._place(line)
+            value = self._value(value_node, (*keys, key))
+            if key != "<<":
+                own[key] = value
+                continue
+            for mapping in value if isinstance(value, list) else [value]:
+                if not isinstance(mapping, dict):
+                    raise self._error(line, "<< takes a mapping or a list of mappings")
+                merged = mapping | merged
+        return merged | own
+
+    def _scalar(self, node: ScalarNode) -> Any:
+        tag, line = self._tag(node), node.start_mark.line
+        self._count(node, 1 + len(node.value), 0)
+        if not node.style and _NO_BREAK_SPACE in node.value:
+            raise self._error(line, "this has no-break spaces; use plain ones, or put the text in quotes")
+        try:
+            value = node.value if tag == "str" else _typed(node.value)
+        except ValueError:
+            raise self._error(line, "this number has too many digits") from None
+        return float(value) if tag == "float" and isinstance(value, int) else value
+
+    def _tag(self, node: Node) -> str:
+        tag = str(node.tag).removeprefix("tag:yaml.org,2002:")
+        if tag not in _TAGS:
+            raise self._error(
+                node.start_mark.line, f"the tag {tag} is not supported; if it is text, quote it"
+            )
+        return tag
+
+    def _count(self, node: Node, size: int, depth: int) -> None:
+        self._size, self._deepest = self._size + size, max(self._deepest, depth)
+        if self._size > MAX_EXPANDED_SIZE:
+            raise self._error(node.start_mark.line, "its aliases expand to more than 4 MB")
+        if depth > MAX_DEPTH:
+            raise self._error(node.start_mark.line, _TOO_DEEP)
+
+
+def _typed(text: str) -> Any:
+    """Return the value of a scalar without quotes. A number is a number however it is typed."""
     if text in _WORDS:
         return _WORDS[text]
     # Word processors and web pages write a minus as one of these.
@@ -50,201 +243,18 @@ def _scalar(text: str) -> Any:
     return float(text.replace(".", "")) if _NOT_FINITE.fullmatch(text) else text
 
 
-@dataclass
-class _Node:
-    value: Any
-    size: int = 1
-    depth: int = 0
-    text: str | None = None  # a scalar as it was typed
-    span: tuple[int, int] = (0, 0)
-    anchor: str | None = None
-    key: Any = _NO_KEY  # of an open mapping: the key that waits for its value
-    merged: dict[Any, Any] = field(default_factory=dict)
+def _explain(error: MarkedYAMLError) -> str:
+    """Describe a syntax error. The library's own message quotes the line, which may hold a secret."""
+    mark = error.problem_mark
+    rest = mark.buffer[mark.pointer :]
+    if isinstance(error, ComposerError) and (alias := re.match(r"\*[^\s,\]}\0]+", rest)):
+        return f"{alias[0]} names no earlier value; if it is text, quote it"
+    opened = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
+    hint = "; indent with spaces, not tabs" if rest.startswith("\t") else ""
+    if _NO_BREAK_SPACE in mark.buffer:
+        hint += "; the file has no-break spaces, which YAML does not take for spaces"
+    return f"not valid YAML: {error.problem}{opened}{hint}"
 
 
-@dataclass
-class Document:
-    """A study file's values, with the command line's overrides."""
-
-    path: Path
-    data: Any = None
-    places: dict[Keys, str] = field(default_factory=dict)
-    texts: dict[Keys, str] = field(default_factory=dict)
-    source: str = ""
-    spans: dict[Keys, tuple[int, int]] = field(default_factory=dict)  # of each scalar in the source
-
-    @classmethod
-    def read(cls, path: Path, overrides: Iterable[str] = ()) -> "Document":
-        try:
-            with path.open("rb") as file:
-                source = file.read(MAX_BYTES + 1)
-        except OSError as error:
-            raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-        if len(source) > MAX_BYTES:
-            raise InputError(f"{path}: a study file may be at most 1 MB")
-        document = cls(path)
-        document.data = _Builder(document, (), f"{path}:{{line}}").build(source)
-        if not isinstance(document.data, dict):
-            raise InputError(f"{path}: a study file is a mapping with keys such as trainable and space")
-        document.source = Reader(source).buffer.removesuffix("\0")
-        for override in overrides:
-            document._override(override)
-        return document
-
-    def error(self, keys: Keys, problem: str) -> InputError:
-        """An error at the line of these keys, or of the nearest parent that has one."""
-        known = (keys[:length] for length in range(len(keys), 0, -1) if keys[:length] in self.places)
-        place = self.places.get(next(known, ()), str(self.path))
-        name = ".".join(map(str, keys))
-        return InputError(f"{place}: {name}: {problem}" if name else f"{place}: {problem}")
-
-    def _override(self, override: str) -> None:
-        name, equals, text = override.partition("=")
-        keys = tuple(name.strip().split("."))
-        if not equals or not all(keys):
-            raise InputError("--set takes key=value, such as --set trials=200")
-        if len(keys) > MAX_DEPTH:
-            raise InputError(f"--set: nested more than {MAX_DEPTH} levels deep")
-        parent = self.data
-        for length, key in enumerate(keys[:-1], 1):
-            inner = {} if parent.get(key) is None else parent[key]
-            if not isinstance(inner, dict):
-                raise InputError(f"--set {name}: {'.'.join(keys[:length])} is not a mapping")
-            parent[key] = parent = dict(inner)  # a copy, since an alias may share it
-            self.places.setdefault(keys[:length], "--set")
-        self.places[keys] = "--set"
-        self.texts.pop(keys, None)
-        parent[keys[-1]] = _Builder(self, keys, "--set").build(text)
-
-
-def read_assignments(words: Iterable[str]) -> dict[str, Any]:
-    """Words such as `lr=1e-3`, with each value read as a study file's would be."""
-    values = {}
-    for word in words:
-        name, equals, text = word.partition("=")
-        if not equals:
-            raise InputError(f"{word}: write each parameter as name=value")
-        values[name.strip()] = _Builder(Document(Path()), (name,), name).build(text)
-    return values
-
-
-class _Builder:
-    def __init__(self, document: Document, prefix: Keys, place: str) -> None:
-        self._document, self._prefix, self._place_pattern = document, prefix, place
-        self._open: list[_Node] = []
-        self._anchors: dict[str, _Node] = {}
-        self._roots: list[Any] = []
-        self._size = 0
-        self._line = 1
-
-    def build(self, source: bytes | str) -> Any:
-        try:
-            for event in YAML(typ="safe", pure=True).parse(source):
-                self._line = event.start_mark.line + 1
-                self._take(event)
-        except MarkedYAMLError as error:
-            # The parser's own message quotes the line, which may hold a secret.
-            self._line = error.problem_mark.line + 1
-            opened = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
-            hint = "; indent with spaces, not tabs" if "'\\t'" in error.problem else ""
-            if _NO_BREAK_SPACE in error.problem_mark.buffer:
-                hint += "; the file has no-break spaces, which YAML does not take for spaces"
-            raise self._refusal(f"not valid YAML: {error.problem}{opened}{hint}") from None
-        except ReaderError as error:
-            problem = f"not readable as text at byte {error.position}; save the file as UTF-8"
-            raise InputError(f"{self._document.path}: {problem}") from None
-        except ValueError:
-            raise self._refusal("this number has too many digits") from None
-        return self._roots[0] if self._roots else None
-
-    @property
-    def _place(self) -> str:
-        return self._place_pattern.replace("{line}", str(self._line))
-
-    def _refusal(self, problem: str) -> InputError:
-        return InputError(f"{self._place}: {problem}")
-
-    def _take(self, event: events.Event) -> None:
-        if isinstance(event, events.CollectionEndEvent):
-            node = self._open.pop()
-            if node.merged:
-                node.value = node.merged | node.value
-            self._add(node)
-        elif isinstance(event, events.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise self._refusal(f"*{event.anchor} names no earlier value; if it is text, quote it")
-            node = self._anchors[event.anchor]
-            self._grow(node.size, node.depth)
-            self._add(_Node(node.value, node.size, node.depth, node.text, node.span))
-        elif isinstance(event, events.ScalarEvent | events.CollectionStartEvent):
-            self._begin(event)
-
-    def _begin(self, event: events.ScalarEvent | events.CollectionStartEvent) -> None:
-        tag = str(event.tag or "").removeprefix("tag:yaml.org,2002:")
-        if tag not in ("", "str", "int", "float", "bool", "null", "map", "seq"):
-            raise self._refusal(f"the tag {tag} is not supported; if it is text, quote it")
-        if isinstance(event, events.ScalarEvent):
-            if not event.style and _NO_BREAK_SPACE in event.value:
-                raise self._refusal("this has no-break spaces; use plain ones, or put the text in quotes")
-            is_text = tag == "str" or (event.style and not tag)
-            value = event.value if is_text else _scalar(event.value)
-            if tag == "float" and isinstance(value, int):
-                value = float(value)
-            self._grow(1 + len(event.value), 0)
-            span = event.start_mark.index, event.end_mark.index
-            self._add(_Node(value, 1 + len(event.value), text=event.value, span=span, anchor=event.anchor))
-        else:
-            self._grow(1, 1)
-            empty: Any = {} if isinstance(event, events.MappingStartEvent) else []
-            self._open.append(_Node(empty, depth=1, anchor=event.anchor))
-
-    def _grow(self, size: int, depth: int) -> None:
-        self._size += size
-        if self._size > MAX_EXPANDED_SIZE:
-            raise self._refusal("its aliases expand to more than 4 MB")
-        if len(self._prefix) + len(self._open) + depth > MAX_DEPTH:
-            raise self._refusal(f"nested more than {MAX_DEPTH} levels deep")
-
-    def _keys(self) -> Keys:
-        inner = (node.key if isinstance(node.value, dict) else len(node.value) for node in self._open)
-        return (*self._prefix, *inner)
-
-    def _add(self, node: _Node) -> None:
-        if node.anchor:
-            self._anchors[node.anchor] = node
-        if self._open and isinstance(self._open[-1].value, dict) and self._open[-1].key is _NO_KEY:
-            self._add_key(node)
-            return
-        if node.text is not None:
-            self._document.texts[self._keys()] = node.text
-            if not self._prefix:
-                self._document.spans[self._keys()] = node.span
-        if not self._open:
-            if self._roots and node.value is not None:
-                raise self._refusal("a study file holds one YAML document")
-            self._roots += [] if node.value is None else [node.value]
-            return
-        parent = self._open[-1]
-        parent.size += node.size
-        parent.depth = max(parent.depth, node.depth + 1)
-        if isinstance(parent.value, list):
-            self._document.places[self._keys()] = self._place
-            parent.value.append(node.value)
-        elif parent.key == "<<":
-            for mapping in node.value if isinstance(node.value, list) else [node.value]:
-                if not isinstance(mapping, dict):
-                    raise self._refusal("<< takes a mapping or a list of mappings")
-                parent.merged = mapping | parent.merged
-        else:
-            parent.value[parent.key] = node.value
-        parent.key = _NO_KEY
-
-    def _add_key(self, node: _Node) -> None:
-        parent = self._open[-1]
-        if node.text is None:
-            raise self._refusal("a key must be a plain name; if this is text with braces, quote it")
-        if node.value in parent.value:
-            raise self._refusal(f"the key {node.text} appears twice")
-        parent.key = node.value
-        parent.size += node.size
-        self._document.places[self._keys()] = self._place
+def _is_variable(keys: Keys) -> bool:
+    return keys[:1] == ("env",) or (keys[:1] == ("kubernetes",) and "env" in keys and keys[-1] == "value")

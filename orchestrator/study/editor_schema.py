@@ -3,11 +3,12 @@
 import json
 from typing import Any
 
-from schuss.orchestrator.study.schema import Settings
-from schuss.orchestrator.study.space import KINDS
+from schuss.orchestrator.model.settings import Settings
+from schuss.orchestrator.model.space import KINDS
 
 
 def editor_schema() -> dict[str, Any]:
+    """Return the JSON Schema of a study file."""
     schema = Settings.model_json_schema()
     schema["required"].remove("name")
     kinds = [
@@ -21,6 +22,8 @@ def editor_schema() -> dict[str, Any]:
     group = {"if": {"required": ["type"]}, "else": {"additionalProperties": node}}
     schema["$defs"]["Node"] = {"if": {"type": "object"}, "then": {"allOf": [*kinds, group]}}
     schema["properties"]["space"]["additionalProperties"] = node
+    epochs = schema["properties"]["epochs"]
+    epochs["anyOf"].append({"type": "object", **node})
     schema["properties"]["env"] = {
         "type": "object",
         "description": schema["properties"]["env"]["description"],

@@ -15,7 +15,8 @@ from typing import Any, Self
 from schuss.orchestrator.environment import QUIET_MLFLOW
 from schuss.orchestrator.errors import Interrupted, SchussError
 from schuss.orchestrator.storage.storage import Recorder
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.storage.stored_study import storage_of
+from schuss.orchestrator.study.study_file import StudyFile
 from schuss.orchestrator.tracking.target import Target
 
 _RUN_ID_PATIENCE_SECONDS = 120.0
@@ -106,7 +107,7 @@ class Tracker:
             env={**_CLIENT_DEFAULTS, **os.environ, **QUIET_MLFLOW, "OMP_NUM_THREADS": "1"},
             start_new_session=True,
         )
-        self._send((self.target, self._study.storage, self._study.folder))
+        self._send((self.target, self._recorder.storage, self._study.folder))
         self._listener = threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True)
         self._listener.start()
 
@@ -135,10 +136,11 @@ class Tracker:
 
 def sync(study: StudyFile, notify: Callable[[str], None]) -> Target:
     """Sends MLflow what it lacks of a stored study."""
-    study.storage.require()
+    storage = storage_of(study)
+    storage.require()
     with (
-        study.storage.locked(),
-        study.storage.recording() as recorder,
+        storage.locked(),
+        storage.recording() as recorder,
         Tracker(study, recorder, notify=lambda _: None) as tracker,
     ):
         notify(f"Sending {len(recorder.history.trials)} trials to {tracker.target}")

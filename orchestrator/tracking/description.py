@@ -61,7 +61,7 @@ def _blocks(
     if best := history.best:
         yield (
             f"**Best: {link(best)}, {escape(summary.results(history, best))}** · {links}\n"
-            f"{escape(config_line(best.config, history.settings['parameters']))}\n"
+            f"{escape(config_line(best.config, history.settings.parameters))}\n"
             f"{escape(summary.certainty(history))}{next_step}"
         )
     else:

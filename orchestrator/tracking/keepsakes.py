@@ -13,7 +13,6 @@ from mlflow import MlflowClient
 
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.storage.files import ARTIFACTS, CHECKPOINTS, LARGE_OUTPUTS, OUTPUTS, Files, trial_key
-from schuss.orchestrator.study.schema import BUILT_IN
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.trial_files import send_folder
 
@@ -67,7 +66,3 @@ def send_model(client: MlflowClient, run_id: str, trial: Trial, files: Files, co
             return
         send_folder(client, run_id, Path(folder, "model"), "model")
     entries.log(client, run_id, tags={"model_uri": f"runs:/{run_id}/model"})
-
-
-def has_model(settings: dict) -> bool:
-    return settings["trainable"] == BUILT_IN

@@ -73,7 +73,7 @@ class Mirror:
             self._history.leader
             and unfinished
             and not self._history.stop
-            and keepsakes.has_model(self._history.settings)
+            and self._history.settings.is_built_in
         ):
             keepsakes.load_exporter()
         # Running trials first: people watch their curves, and they may wait for their run.
@@ -108,11 +108,7 @@ class Mirror:
         for trial in worth_keeping(history, history.ranked()):
             if trial.end.keys() & {"checkpoint", "outputs"} and (run_id := self._live_run_id(trial)):
                 keepsakes.send_large_files(self._client, run_id, trial, self._files)
-        if (
-            history.best
-            and keepsakes.has_model(history.settings)
-            and (run_id := self._live_run_id(history.best))
-        ):
+        if history.best and history.settings.is_built_in and (run_id := self._live_run_id(history.best)):
             keepsakes.send_model(self._client, run_id, history.best, self._files, self._code_folder)
 
     def _live_run_id(self, trial: Trial) -> str | None:

@@ -83,7 +83,7 @@ class Overview:
         history = self._history
         if self._state[0] != history.revision:
             latest = max((trial.revision for trial in history.trials.values()), default=0)
-            parts = [latest, history.settings, history.stop.get("state"), history.stop.get("reason")]
+            parts = [latest, history.run["settings"], history.stop.get("state"), history.stop.get("reason")]
             self._state = history.revision, hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]
         return self._state[1]
 

@@ -9,7 +9,6 @@ from mlflow.exceptions import MlflowException
 
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.review.tables import side_metrics
-from schuss.orchestrator.study.space import stored_space
 from schuss.orchestrator.tracking import entries
 
 _MOST_PARAMETERS = 24
@@ -20,13 +19,13 @@ def save_view(client: MlflowClient, experiment: str, parent: str, history: Histo
     settings, value = history.settings, "metrics.`trial/value`"
     columns = [value, "tags.`state`"]
     columns += [f"metrics.`{entries.key(name)}`" for name in side_metrics(history)]
-    for name, kind in list(stored_space(settings).parameters.items())[:_MOST_PARAMETERS]:
+    for name, kind in list(settings.search_space.parameters.items())[:_MOST_PARAMETERS]:
         # A param's column would cut off the exponent of 1.2345678e-05.
         column = (
             f"metrics.`{entries.key(f'config/{name}')}`" if kind.ordered else f"params.`{entries.key(name)}`"
         )
         columns.append(column)
-    columns += ["tags.`feasible`"] * bool(settings["constraints"])
+    columns += ["tags.`feasible`"] * bool(settings.constraints)
     state = {
         "searchFilter": f"tags.`mlflow.parentRunId` = '{parent}'",
         "orderByKey": value,
@@ -35,7 +34,7 @@ def save_view(client: MlflowClient, experiment: str, parent: str, history: Histo
     }
     begun = time.strftime("%d %b %H:%M", time.localtime(history.created))
     view = {
-        "name": f"{settings['name']}, best first ({begun})",
+        "name": f"{settings.name}, best first ({begun})",
         "createdAt": entries.milliseconds(history.created),
         "state": json.dumps(state),
     }

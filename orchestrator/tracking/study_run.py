@@ -45,7 +45,7 @@ class StudyRun:
         news = history.best_so_far[
             bisect_right(history.best_so_far, self._charted, key=lambda row: row.revision) :
         ]
-        name = entries.key(f"best_{history.settings['metric']}")
+        name = entries.key(f"best_{history.settings.metric}")
         points = [Metric(name, row.value, entries.milliseconds(row.time), row.trials) for row in news]
         tags = entries.tag_texts(self._wanted_tags(history, best_run_id))
         changed = {name: text for name, text in tags.items() if self._tags.get(name) != text}
@@ -61,13 +61,13 @@ class StudyRun:
         tags = {
             "state": history.stop.get("state", "running"),
             "stop_reason": history.stop.get("reason", ""),
-            "searcher": settings["searcher"],
+            "searcher": settings.searcher,
             "mlflow.source.git.commit": history.run["commit"],
         }
         if best is None:
             return tags
-        flat = flatten(best.config, settings["parameters"])
-        tags |= {f"best.config.{name}": str(flat.get(name)) for name in settings["parameters"]}
+        flat = flatten(best.config, settings.parameters)
+        tags |= {f"best.config.{name}": str(flat.get(name)) for name in settings.parameters}
         notes = " ".join(caveats(history, best)) or ("" if "best.caveats" in self._tags else None)
         return tags | {"best.trial": best.number, "best.run_id": best_run_id, "best.caveats": notes}
 
@@ -75,7 +75,7 @@ class StudyRun:
         if self._described is None or self._described[0] != history.run:
             with TemporaryDirectory(prefix="schuss-") as folder:
                 Path(folder, "study.yaml").write_bytes(history.run["text"].encode())
-                Path(folder, "settings.json").write_text(json.dumps(history.settings, indent=2) + "\n")
+                Path(folder, "settings.json").write_text(json.dumps(history.run["settings"], indent=2) + "\n")
                 Path(folder, "versions.txt").write_text(history.run["versions"])
                 self._client.log_artifacts(self.id, folder)
         if stop := history.stop:

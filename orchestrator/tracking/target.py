@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from schuss.orchestrator.study.definition import HIDDEN, hide_credentials
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.model.secrets import HIDDEN, hide_credentials
+from schuss.orchestrator.storage.stored_study import open_storage
+from schuss.orchestrator.study.study_file import StudyFile
 from schuss.orchestrator.tracking.address import SQLITE, store_uri
 
 STORE_FILE = "mlflow.db"
@@ -26,7 +27,7 @@ class Target:
         experiment = settings.mlflow.experiment or settings.name
         uri = settings.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI")
         if not uri:
-            store = study.storage.root / STORE_FILE
+            store = open_storage(settings.storage, settings.name, study.folder).root / STORE_FILE
             return cls(store_uri(store), experiment, store)
         return cls.at(uri, experiment, study.folder if settings.mlflow.uri else Path.cwd())
 

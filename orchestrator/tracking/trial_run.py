@@ -57,7 +57,7 @@ class TrialRun:
         while self.sent_reports < len(trial.reports) and len(points) < _POINTS_A_ROUND:
             points += self._points(trial.reports[self.sent_reports])
             self.sent_reports += 1
-        params = {} if self._has_params else flatten(trial.config, self._history.settings["parameters"])
+        params = {} if self._has_params else flatten(trial.config, self._history.settings.parameters)
         changed = {name: value for name, value in tags.items() if self._tags.get(name) != value}
         if params and not self._is_new:  # the trial may have been first, and a param cannot be changed
             pairs = [Param(entries.key(name), str(value)) for name, value in params.items()]
@@ -112,7 +112,7 @@ class TrialRun:
         numbers = {"value": trial.value, "seconds": trial.seconds, **trial.end.get("usage", {})}
         time = entries.milliseconds(trial.end["time"])
         numbers = {f"trial/{name}": value for name, value in numbers.items()}
-        parameters = self._history.settings["parameters"]
+        parameters = self._history.settings.parameters
         config = flatten(trial.config, parameters)
         numbers |= {entries.key(f"config/{name}"): config.get(name) for name in parameters}
         return [
@@ -122,7 +122,7 @@ class TrialRun:
         ]
 
     def _wanted_tags(self) -> dict[str, Any]:
-        trial, run = self.trial, self._history.run
+        trial, settings = self.trial, self._history.settings
         attempt = trial.attempts[-1] if trial.attempts else None
         blank = "" if len(trial.attempts) > 1 else None  # wipes what an earlier attempt left
         return {
@@ -133,10 +133,10 @@ class TrialRun:
             "gpus": (attempt and ",".join(attempt.gpus)) or None,
             "attempts": len(trial.attempts) if len(trial.attempts) > 1 else None,
             "confirms_trial": trial.confirms,
-            "feasible": trial.is_feasible if trial.is_scored and run["settings"]["constraints"] else None,
+            "feasible": trial.is_feasible if trial.is_scored and settings.constraints else None,
             "rechecks_trial": trial.rechecks,
             "outdated": trial.is_outdated if len(self._history.versions.runs) > 1 else None,
-            "searcher": run["settings"]["searcher"],
+            "searcher": settings.searcher,
             "chosen_because": reason_line(trial.reason),
             "mlflow.source.git.commit": trial.commit,
         }

@@ -9,8 +9,8 @@ from typing import Protocol
 
 import psutil
 
-from schuss.orchestrator.hooks.protocol import SOCKET_VARIABLE, Call, TrialInfo
 from schuss.orchestrator.model.messages import Assignment, Outcome, Task
+from schuss.orchestrator.model.protocol import SOCKET_VARIABLE, Call, TrialInfo
 from schuss.orchestrator.worker.channel import RequestSocket
 from schuss.orchestrator.worker.folder import TrialFolder
 from schuss.orchestrator.worker.project import Project

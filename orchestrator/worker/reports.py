@@ -6,8 +6,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import get_args
 
-from schuss.orchestrator.hooks.protocol import Source
 from schuss.orchestrator.model.messages import Assignment, Outcome, Report, Task
+from schuss.orchestrator.model.protocol import Source
 
 _SOURCES: tuple[Source, ...] = get_args(Source)
 _ENDLESS_FACTOR = 100  # of `epochs`, past which a loop is taken to have no end

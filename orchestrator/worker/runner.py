@@ -14,11 +14,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from schuss.orchestrator.hooks import client, installation, protocol
+from schuss.orchestrator.hooks import client, installation
 from schuss.orchestrator.hooks.client import StopTrial, as_numbers
 from schuss.orchestrator.hooks.libraries import LIBRARIES, LibraryWatcher
-from schuss.orchestrator.hooks.protocol import Call, Finished
 from schuss.orchestrator.hooks.ray_tune import is_tune_class
+from schuss.orchestrator.model import protocol
+from schuss.orchestrator.model.protocol import Call, Finished
 from schuss.orchestrator.worker import gpu, user_code
 from schuss.orchestrator.worker.reuse import Baseline
 

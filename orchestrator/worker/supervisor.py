@@ -9,9 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from schuss.orchestrator.hooks import client, protocol
-from schuss.orchestrator.hooks.protocol import Finished, Source, Verdict
+from schuss.orchestrator.hooks import client
+from schuss.orchestrator.model import protocol
 from schuss.orchestrator.model.messages import Batch, Outcome, Question, Start
+from schuss.orchestrator.model.protocol import Finished, Source, Verdict
 from schuss.orchestrator.storage.files import files_under
 from schuss.orchestrator.worker import process_tree, trial_log
 from schuss.orchestrator.worker.attempt import Attempt, outcome_of_death

@@ -19,7 +19,7 @@ from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.launching import errand, file_errand, journal_dump, reading
 from schuss.orchestrator.launching.place import Place
 from schuss.orchestrator.storage.files import files_under
-from schuss.orchestrator.study.definition import describe
+from schuss.orchestrator.storage.stored_study import storage_of
 
 
 @pytest.fixture
@@ -75,8 +75,8 @@ def test_a_command_without_a_cluster_asks_for_one(laptop, command):
 
 
 def record_run(study):
-    with study.storage.locked(), study.storage.recording() as recorder:
-        recorder.record("run", settings=describe(study), commit=None)
+    with storage_of(study).locked(), storage_of(study).recording() as recorder:
+        recorder.record("run", settings=study.settings.to_record(), commit=None)
 
 
 def test_the_later_of_a_local_run_and_a_submission_is_shown(laptop, monkeypatch):
@@ -106,7 +106,7 @@ def test_a_journal_survives_a_log_and_a_cut_one_is_refused():
 
 @pytest.mark.parametrize("lost", [None, 0, 1, -1])
 def test_files_survive_a_log_and_cut_ones_are_refused(laptop, tmp_path, lost):
-    storage, content = laptop.study.storage, bytes(range(256)) * 40
+    storage, content = laptop.storage, bytes(range(256)) * 40
     (storage.folder / "kept/é").mkdir(parents=True)
     for name in ("é/weights", os.fsdecode(b"odd\xff")):
         (storage.folder / "kept" / name).write_bytes(content)

@@ -53,7 +53,7 @@ def test_a_new_machine_resumes_from_the_bucket_alone(workspace, bucket, new_mach
     assert_each_epoch_was_trained_once(workspace.folder, trials=3)
     workspace.assert_mlflow_equals_journal()
     assert len(workspace.client().list_artifacts(workspace.trials()[2].run_id)) == 5
-    assert b"hunter2" not in workspace.study.storage.journal.read_bytes()
+    assert b"hunter2" not in workspace.storage.journal.read_bytes()
 
 
 def test_a_second_machine_is_refused_and_cannot_write_even_without_the_lease(folder, new_machine):
@@ -61,7 +61,7 @@ def test_a_second_machine_is_refused_and_cannot_write_even_without_the_lease(fol
         new_machine()
         with pytest.raises(InputError, match="being run by another process"), recording(folder.study):
             pass
-        second = Recorder(folder.study.storage)
+        second = Recorder(folder.storage)
         first.trial([1.0])
         with pytest.raises(InputError, match="being run by another process"):
             second.record("stop", state="failed", reason="")
@@ -73,13 +73,13 @@ def test_starting_over_sets_the_study_aside_whole(folder, tmp_path):
     (tmp_path / "large").write_bytes(os.urandom(12_000_000))
     with recording(folder.study) as run:
         run.trial([1.0])
-        folder.study.storage.files.upload(tmp_path / "large", "trials/0/artifacts/a [1]#%.pt")
+        folder.storage.files.upload(tmp_path / "large", "trials/0/artifacts/a [1]#%.pt")
     with recording(folder.study, fresh=True) as run:
         assert not run.history.trials
-        assert not folder.study.storage.files.names("trials")
+        assert not folder.storage.files.names("trials")
     aside = folder.write(name=run.notices[0].partition(" aside as ")[2].rstrip("."))
     assert [trial.value for trial in aside.trials()] == [1.0]
-    with aside.study.storage.files.on_disk("trials/0/artifacts") as copy:
+    with aside.storage.files.on_disk("trials/0/artifacts") as copy:
         assert (copy / "a [1]#%.pt").read_bytes() == (tmp_path / "large").read_bytes()
 
 

@@ -6,7 +6,7 @@ from ray.core.generated.autoscaler_pb2 import ClusterConfig
 
 from schuss.orchestrator import InputError
 from schuss.orchestrator.execution.capacity import Capacity
-from schuss.orchestrator.study.schema import Settings
+from schuss.orchestrator.model.settings import Settings
 
 A100 = {"CPU": 8, "GPU": 2, "accelerator_type:A100": 1, "memory": 64e9}
 T4 = {"CPU": 4, "GPU": 1, "accelerator_type:T4": 1, "memory": 16e9}

@@ -155,7 +155,7 @@ def test_two_projects_never_share_a_study_in_one_storage(tmp_path):
     first, second = (project(tmp_path / str(n), tmp_path / "storage", n) for n in (1, 2))
     assert [[trial.value for trial in each.run()] for each in (first, second)] == [[1], [2]]
     assert "Another project has a study called study" in second.notices[0]
-    assert first.study.storage.name == "study"
+    assert first.storage.name == "study"
     assert [[trial.value for trial in each.write(trials=2).run()] for each in (second, first)] == [
         [2, 2],
         [1, 1],

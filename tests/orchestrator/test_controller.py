@@ -128,10 +128,10 @@ class World:
                 self.resume()
 
     def check(self):
-        history, score = self.history, self.history.settings["score"]
+        history, score = self.history, self.history.settings.score
         trials = list(history.trials.values())
         assert not history.unfinished
-        assert history.searched == history.settings["trials"]
+        assert history.searched == history.settings.trials
         events = Counter((record["event"], record.get("trial")) for record in map(json.loads, self.lines))
         for trial in trials:
             assert events["end", trial.number] == 1 + events["reopen", trial.number]

@@ -78,7 +78,7 @@ def test_two_workers_on_two_hosts_reach_the_weights_of_one_with_the_doubled_batc
     assert {attempt.node, attempt.others[0][0]} == {worker.ip for worker in hosts.workers}
     monkeypatch.setenv("SCHUSS_ARTIFACTS", str(tmp_path))
     list(train(good.config | {"batch_size": 32}))
-    together = on_head.study.storage.folder / "trials/0/artifacts/weights.pt"
+    together = on_head.storage.folder / "trials/0/artifacts/weights.pt"
     alone = tmp_path / "weights.pt"
     torch.testing.assert_close(
         torch.load(together)["network"], torch.load(alone)["network"], atol=1e-4, rtol=0

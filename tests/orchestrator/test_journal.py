@@ -52,7 +52,7 @@ def test_a_journal_cut_anywhere_goes_on_from_its_whole_records(tmp_path_factory,
 
 
 def test_damage_in_the_middle_and_a_later_format_are_named(stored):
-    journal = stored.study.storage.journal
+    journal = stored.storage.journal
     lines = journal.read_text().splitlines(keepends=True)
     journal.write_text("".join([*lines[:2], "{oops\n", *lines[2:]]))
     with pytest.raises(InputError, match=r"journal.jsonl:3: this record is damaged"):
@@ -110,7 +110,7 @@ def test_a_second_writer_is_refused(folder):
     ],
 )
 def test_a_change_that_spoils_the_history_is_refused_with_the_way_out(stored, change, cause):
-    before = stored.study.storage.journal.read_bytes()
+    before = stored.storage.journal.read_bytes()
     stored.write(**change)
     with pytest.raises(InputError, match=f"{cause}.*--fresh"), recording(stored.study):
         pass

@@ -10,6 +10,7 @@ from services import mlflow_server
 from workspace import Workspace
 
 from schuss.orchestrator.execution.warm_start import read_prior
+from schuss.orchestrator.storage.stored_study import storage_of
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.mirror import Mirror
 from schuss.orchestrator.tracking.target import Target
@@ -363,7 +364,7 @@ def test_the_follower_goes_on_if_a_param_was_logged_before_its_own(tmp_path, emp
 
     def mirror():
         return Mirror(
-            Target.of(study), study.storage, study.folder, lambda **news: run.record("tracked", **news)
+            Target.of(study), storage_of(study), study.folder, lambda **news: run.record("tracked", **news)
         )
 
     with recording(study) as run:

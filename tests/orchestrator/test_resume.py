@@ -33,7 +33,7 @@ def test_a_study_goes_on_after_each_kind_of_signal_and_is_then_extended(workspac
         if number == signal.SIGINT:
             assert [run.info.status for run in workspace.runs()[1]] == ["FINISHED"] * 2 + ["KILLED"] * 2
     run_ids = [trial.run_id for trial in workspace.trials()]
-    with workspace.study.storage.journal.open("a") as journal:
+    with workspace.storage.journal.open("a") as journal:
         journal.write('{"event":"end","tri')
 
     process = workspace.start("run", "--set", "trials=7")
@@ -47,7 +47,7 @@ def test_a_study_goes_on_after_each_kind_of_signal_and_is_then_extended(workspac
     assert [trial.run_id for trial in trials[:4]] == run_ids
     assert_each_epoch_was_trained_once(workspace.folder, trials=7)
     workspace.assert_mlflow_equals_journal()
-    best, stored = workspace.history().best, workspace.study.storage.folder
+    best, stored = workspace.history().best, workspace.storage.folder
     assert list(stored.glob("trials/*/checkpoints/*")) == [stored / f"trials/{best.number}/checkpoints/4"]
     assert [file.path for file in workspace.client().list_artifacts(best.run_id, "schuss/checkpoint")] == [
         "schuss/checkpoint/epoch"

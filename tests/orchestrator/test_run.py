@@ -106,7 +106,7 @@ def test_the_example_reaches_97_percent_and_its_model_loads_from_mlflow(workspac
     workspace.assert_mlflow_equals_journal()
     client = workspace.client()
     logged = mlflow.pytorch.load_model(client.download_artifacts(best["mlflow_run_id"], "model"))
-    scored = load_model(workspace.study.storage.folder / f"trials/{best['number']}/artifacts")
+    scored = load_model(workspace.storage.folder / f"trials/{best['number']}/artifacts")
     inputs = torch.rand(5, 8, 8) * 16
     torch.testing.assert_close(logged(inputs), scored(inputs))
 

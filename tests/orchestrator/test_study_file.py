@@ -9,8 +9,7 @@ import pytest
 from workspace import SCHUSS
 
 from schuss.orchestrator import InputError
-from schuss.orchestrator.study.definition import describe, shareable_text
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.study.study_file import StudyFile
 
 HEAD = "trainable: train.py:fit\nmetric: loss\nmode: min\ntrials: 8\n"
 SPACE = "space:\n  lr: {type: float, low: 1e-4, high: 1, log: true}\n"
@@ -40,10 +39,12 @@ def test_however_it_is_saved_it_is_the_same_study(load, encoding, line_end):
     text = (
         f"name: école 学校\n{HEAD}env: {{KEY: hunter2}}\n{SPACE}  größe: {{type: choice, values: [é, 大]}}\n"
     )
-    clean = describe(load(text))
+    clean = load(text).settings.to_record()
     study = load(text.replace("\n", line_end).encode(encoding))
-    assert describe(study) == clean
-    assert shareable_text(study).lstrip("\ufeff").replace("\r", "") == text.replace("hunter2", '"***"')
+    assert study.settings.to_record() == clean
+    assert study.document.without_secrets().lstrip("\ufeff").replace("\r", "") == text.replace(
+        "hunter2", '"***"'
+    )
 
 
 @pytest.mark.parametrize("typed", ["1e-4", "1E-4", ".0001", "0.000_1", "1.e-4", "'1e-4'", "1e\u22124"])
@@ -168,8 +169,8 @@ def test_what_is_stored_holds_no_secret(load):
         "requirements: ['lib @ git+https://hunter5@host/lib']\n"
         "warm_start: {experiment: old, uri: 'postgresql://me:hunter6@host/db'}\n"
     )
-    assert "hunter" not in json.dumps(describe(study)) + shareable_text(study)
-    assert describe(load(shareable_text(study))) == describe(study)
+    assert "hunter" not in json.dumps(study.settings.to_record()) + study.document.without_secrets()
+    assert load(study.document.without_secrets()).settings.to_record() == study.settings.to_record()
 
 
 def test_check_shows_the_command_line(load, tmp_path):

@@ -12,6 +12,7 @@ from services import mlflow_server, postgresql
 from trial_code import RESUMABLE, held
 from workspace import Workspace, wait_for
 
+from schuss.orchestrator.storage.stored_study import storage_of
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.mirror import Mirror
 from schuss.orchestrator.tracking.target import Target
@@ -29,7 +30,7 @@ def copy(folder, run):
     """One connection, as the follower makes it."""
     study = folder.study
     with Mirror(
-        Target.of(study), study.storage, study.folder, lambda **news: run.record("tracked", **news)
+        Target.of(study), storage_of(study), study.folder, lambda **news: run.record("tracked", **news)
     ) as mirror:
         while not mirror.catch_up():
             pass

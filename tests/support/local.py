@@ -14,6 +14,7 @@ from schuss.orchestrator.execution.search import BuiltInSearch
 from schuss.orchestrator.model.messages import Question, Start
 from schuss.orchestrator.review.downloading import download_trial
 from schuss.orchestrator.storage.files import files_under, trial_key
+from schuss.orchestrator.storage.stored_study import storage_of
 from schuss.orchestrator.worker.folder import MirroredFolder, TrialFolder
 from schuss.orchestrator.worker.slot import Slot
 
@@ -48,13 +49,18 @@ class LocalStudy(Workspace):
         study, self.notices, scratch = self.study, [], Path(tempfile.mkdtemp())
         with resumed(study, self.notice, keep_results=keep_results) as journal:
             environment = os.environ | {"NOTES": str(self.notes), "OMP_NUM_THREADS": "1"} | study.settings.env
-            slot = Slot(task_of(study, ""), project_of(study, scratch / "snapshot"), scratch, environment)
+            slot = Slot(
+                task_of(study, ""),
+                project_of(study, journal.storage, scratch / "snapshot"),
+                scratch,
+                environment,
+            )
             controller = Controller(
                 study,
                 journal,
                 lambda: BuiltInSearch(study, journal.history),
                 self,
-                study.storage.files.remove,
+                storage_of(study).files.remove,
             )
             try:
                 while assignment := controller.assign(slots=1):
@@ -66,7 +72,7 @@ class LocalStudy(Workspace):
         return self.trials()
 
     def _attempt(self, controller, slot, assignment):
-        storage, key = self.study.storage, trial_key(assignment.number)
+        storage, key = self.storage, trial_key(assignment.number)
         if self.is_mirrored:
             folder = MirroredFolder(slot.folder / key, storage.files, key)
         else:
@@ -86,10 +92,10 @@ class LocalStudy(Workspace):
         pass
 
     def log(self, number=0):
-        return (self.study.storage.folder / trial_key(number) / "output.log").read_text()
+        return (self.storage.folder / trial_key(number) / "output.log").read_text()
 
     def downloaded(self, number=None):
         """Returns the text of each file that a download of the trial brings."""
         folder = Path(tempfile.mkdtemp(dir=self.root))
-        download_trial(self.history(), self.study.storage.files, number, folder, self.notice)
+        download_trial(self.history(), self.storage.files, number, folder, self.notice)
         return {name: (folder / name).read_text() for name in files_under(folder)}

@@ -10,8 +10,8 @@ import numpy as np
 from schuss.orchestrator.execution.search import BuiltInSearch
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.storage.journal import FORMAT
-from schuss.orchestrator.study.definition import describe, shareable_text
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.storage.stored_study import storage_of
+from schuss.orchestrator.study.study_file import StudyFile
 
 UNIT = {"type": "float", "low": 0, "high": 1}
 TRAINING_SPACE = {
@@ -48,9 +48,10 @@ class Simulation:
         usual = {"trainable": "train.py:fit", "metric": "loss", "mode": "min", "searcher": "random"}
         self.file.write_text(json.dumps(usual | {"trials": 60} | settings, indent=1, ensure_ascii=False))
         self.study, self.history = StudyFile.load(self.file), History()
+        self.storage = storage_of(self.study)
         self._trial, self._slots, self._now = trial, list(slots), _START
         self._rng = np.random.default_rng(self.study.settings.seed)
-        self.study.storage.folder.mkdir(parents=True, exist_ok=True)
+        self.storage.folder.mkdir(parents=True, exist_ok=True)
         self._lines = []
         self.record("study", format=FORMAT, id=uuid.uuid4().hex)
         if prior:
@@ -63,7 +64,7 @@ class Simulation:
         return self.history.apply(json.loads(self._lines[-1]))
 
     def save(self):
-        with self.study.storage.journal.open("a") as file:
+        with self.storage.journal.open("a") as file:
             file.writelines(self._lines)
         self._lines.clear()
         return self
@@ -72,7 +73,12 @@ class Simulation:
         self._now += after
         study = self.study
         self.record(
-            "run", settings=describe(study), text=shareable_text(study), code={}, commit="c0ffee", versions=""
+            "run",
+            settings=study.settings.to_record(),
+            text=study.document.without_secrets(),
+            code={},
+            commit="c0ffee",
+            versions="",
         )
         return self.save()
 

@@ -8,7 +8,8 @@ import sys
 import textwrap
 import time
 
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.storage.stored_study import storage_of
+from schuss.orchestrator.study.study_file import StudyFile
 from schuss.orchestrator.tracking.target import Target
 
 SCHUSS = [sys.executable, "-P", "-m", "schuss.orchestrator"]
@@ -87,8 +88,12 @@ class Workspace:
     def study(self):
         return StudyFile.load(self.file)
 
+    @property
+    def storage(self):
+        return storage_of(self.study)
+
     def history(self):
-        return self.study.storage.read(keep_reports=True)
+        return self.storage.read(keep_reports=True)
 
     def trials(self):
         return list(self.history().trials.values())
@@ -108,7 +113,7 @@ class Workspace:
 
     def assert_mlflow_equals_journal(self):
         client, history, (parent, runs) = self.client(), self.history(), self.runs()
-        metric = history.settings["metric"]
+        metric = history.settings.metric
         assert parent.info.status != "RUNNING"
         assert [run.info.run_id for run in runs] == [trial.run_id for trial in history.trials.values()]
         for run, trial in zip(runs, history.trials.values(), strict=True):

@@ -7,7 +7,7 @@ from simulation import TRAINING_SPACE, UNIT, Simulation, training
 
 from schuss.orchestrator.review.advice import advise
 from schuss.orchestrator.review.findings import Findings
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.study.study_file import StudyFile
 
 CUBE = dict.fromkeys("xyz", UNIT)
 

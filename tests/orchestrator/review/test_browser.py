@@ -22,7 +22,7 @@ def served(browser, simulate, empty_store):
     space["lr"] = space["lr"] | {"high": 0.01}  # none diverges
     settings = {"name": "net", "metric": METRIC, "trials": 10, "epochs": 4, "early_stopping": False}
     study = simulate(training, [("10.0.0.4", ["1"])], space=space, **settings).finish()
-    shutil.copyfile(empty_store, study.study.storage.root / "mlflow.db")
+    shutil.copyfile(empty_store, study.storage.root / "mlflow.db")
     workspace, port = Workspace(study.folder), free_port()
     with Server([*SCHUSS, "ui", "study.yaml", f"--port={port}"], port, study.folder):
         workspace.schuss("sync")

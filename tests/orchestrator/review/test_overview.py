@@ -22,7 +22,7 @@ class Follower:
     """An overview on a real store, with a clock that the test moves."""
 
     def __init__(self, study):
-        self.now, self.study, storage = 0.0, study, study.study.storage
+        self.now, self.study, storage = 0.0, study, study.storage
         self.client, experiment = connect(Target.of(study.study))
         self.parent = StudyRun(self.client, experiment, storage.name, next(storage.records()))
         self.overview = overview.Overview(
@@ -54,7 +54,7 @@ def run_id(trial):
 @pytest.fixture
 def study(simulate, empty_store):
     made = simulate(lambda c, _: c["x"], space={"x": UNIT}, trials=6)
-    shutil.copyfile(empty_store, made.study.storage.root / "mlflow.db")
+    shutil.copyfile(empty_store, made.storage.root / "mlflow.db")
     return made
 
 
@@ -114,7 +114,7 @@ def test_an_interrupt_does_not_wait_for_pictures(study, painters):
 
 
 def test_a_failure_to_draw_is_told_and_tried_again(study, painters):
-    journal = study.finish().study.storage.journal
+    journal = study.finish().storage.journal
     follower, whole = Follower(study), journal.read_bytes()
     journal.write_bytes(b"damaged\n" + whole)
     follower.overview.finish()

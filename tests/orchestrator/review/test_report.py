@@ -81,9 +81,9 @@ def test_a_study_in_which_all_diverged(simulate):
 
 def test_a_running_study_differs_from_one_that_was_killed(simulate):
     study = simulate(lambda c, _: c["x"], [("node", [])] * 3, space=SQUARE).run(6, leave_running=2)
-    with study.study.storage.journal.open("a") as journal:
+    with study.storage.journal.open("a") as journal:
         journal.write('{"event": "repo')
-    with study.study.storage.locked():
+    with study.storage.locked():
         words, drawn = read(study)
     assert "Still running." in words
     assert "6 of 60 (4 completed, 2 running)" in words

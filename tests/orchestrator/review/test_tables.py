@@ -135,7 +135,7 @@ def test_the_small_commands_import_nothing_large(trained, arguments):
 
 def test_the_best_trials_files_are_copied_and_overwrite_nothing(simulate, tmp_path):
     study = simulate(lambda config, rng: config["x"], space={"x": UNIT}, trials=5).finish()
-    storage, best = study.study.storage, study.history.best.number
+    storage, best = study.storage, study.history.best.number
     with pytest.raises(InputError, match=f"trial {best} left no files"):
         Study(study.file).download(tmp_path / "best")
     for number in range(5):

@@ -55,7 +55,7 @@ def test_the_kept_checkpoint_is_whole_and_of_the_scored_epoch(local, kind, is_sc
     files = local.downloaded()
     assert "checkpoint/state" in files
     assert set(files.values()) == {f"epoch {epoch}"}
-    assert len(list(local.study.storage.folder.glob("trials/0/checkpoints/*"))) == 1
+    assert len(list(local.storage.folder.glob("trials/0/checkpoints/*"))) == 1
 
 
 @pytest.mark.parametrize("loop", ["epoch % 3 or save(epoch); REPORT", "REPORT; epoch % 3 or save(epoch)"])
@@ -188,7 +188,7 @@ def test_a_save_that_an_error_cut_short_is_not_kept(local):
 def test_a_new_trial_never_finds_an_old_ones_files(tmp_path, is_mirrored):
     local = LocalStudy(tmp_path, is_mirrored)
     write_loop(local, "save(epoch); REPORT", False).run()
-    journal = local.study.storage.journal
+    journal = local.storage.journal
     journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:2]))  # as after a power cut
     local.write("def fit(config): return len(os.listdir(os.environ['SCHUSS_CHECKPOINT']))")
     assert local.run()[0].value == 0

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.launching.reading import Found
-from schuss.orchestrator.storage import inbox
-from schuss.orchestrator.study.definition import breaking_changes, describe
-from schuss.orchestrator.study.loading import StudyFile
+from schuss.orchestrator.storage import added_configs
+from schuss.orchestrator.storage.stored_study import StoredStudy
+from schuss.orchestrator.study.changes import breaking_changes
+from schuss.orchestrator.study.study_file import StudyFile
 
 
-def add_config(study: StudyFile, found: Found, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Parameters that it leaves out are those of the best trial so far, or else mid-range."""
-    history = found.history
-    if changes := list(breaking_changes(history.settings, describe(study))):
+def add_config(study: StudyFile, stored: StoredStudy, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Queue a config, and return it whole. Missing parameters are the best trial's, or else mid-range."""
+    history = stored.history
+    if changes := list(breaking_changes(history.settings, study.settings)):
         raise InputError(f"the stored study is not the one in this file: {'; '.join(changes)}")
     fill = np.full(len(study.space.parameters), 0.5)
     if history.best:
@@ -32,5 +32,5 @@ def add_config(study: StudyFile, found: Found, values: Mapping[str, Any]) -> dic
         )
     except ValueError as error:
         raise InputError(str(error)) from None
-    inbox.post(found.files.upload, config)
+    added_configs.write(stored.files.upload, config)
     return config

@@ -13,13 +13,13 @@ from schuss.orchestrator.storage.files import Files
 _FOLDER = "added"
 
 
-def post(upload: Callable[[Path, str], None], config: dict[str, Any]) -> None:
+def write(upload: Callable[[Path, str], None], config: dict[str, Any]) -> None:
     with TemporaryDirectory(prefix="schuss-") as folder:
         Path(folder, "config").write_text(json.dumps(config))
         upload(Path(folder, "config"), f"{_FOLDER}/{time.time_ns()}-{uuid.uuid4().hex[:6]}.json")
 
 
-def collect(files: Files, known: Collection[str]) -> dict[str, dict[str, Any]]:
+def read_new(files: Files, known: Collection[str]) -> dict[str, dict[str, Any]]:
     """The configs by their ids, oldest first, but for the known ones."""
     found = {}
     for name in sorted(files.names(_FOLDER)):

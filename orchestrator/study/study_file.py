@@ -12,20 +12,20 @@ import numpy as np
 from schuss.cluster.project_id import ProjectId
 from schuss.orchestrator.command import Command, MetricFileReader, OutputReader
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.model.history import History
-from schuss.orchestrator.storage.storage import NoSuchStudy, Storage, open_storage
-from schuss.orchestrator.study.definition import config_restorer, describe
+from schuss.orchestrator.model.section import SettingError, keys_of, validate
+from schuss.orchestrator.model.settings import Settings
+from schuss.orchestrator.model.space import config_restorer
 from schuss.orchestrator.study.document import Document
 from schuss.orchestrator.study.identity import identify
-from schuss.orchestrator.study.schema import Settings, keys_of, validate
 from schuss.orchestrator.study.sources import Sources, check_trainable, find_sources
-from schuss.orchestrator.study.space import read_space
 from schuss.searchers.constraints import Constraint, Region, split_constraints
 from schuss.searchers.space import Choice, Int, Space, SpaceError
 
 
 @dataclass(frozen=True)
 class StudyFile:
+    """A study file that has been read and checked. Reading one opens no storage."""
+
     document: Document
     settings: Settings
     space: Space
@@ -36,27 +36,21 @@ class StudyFile:
     def load(
         cls, path: Path, overrides: Iterable[str] = (), sent_from: ProjectId | None = None
     ) -> "StudyFile":
+        """Read a study file, with overrides as `--set` takes them. Raises InputError."""
         overrides = tuple(overrides)
         document = Document.read(path, overrides)
         _move_tuned_epochs(document)
-        settings = validate(Settings, _as_meant(document), document)
-        study = cls(document, settings, read_space(document), overrides, sent_from)
+        try:
+            settings = validate(Settings, _as_meant(document))
+            study = cls(document, settings, settings.search_space, overrides, sent_from)
+        except SettingError as error:
+            raise document.error(error.keys, str(error)) from None
         study._check_settings_against_space()
         return study
 
     @cached_property
     def folder(self) -> Path:
         return self.document.path.absolute().parent.resolve()
-
-    @cached_property
-    def storage(self) -> Storage:
-        """The stored study. One that another project has under the same name is left alone."""
-        location = self.settings.storage
-        is_private = "://" not in location and (
-            self.folder / Path(location).expanduser()
-        ).resolve().is_relative_to(self.folder)
-        project = self.sent_from or (None if is_private else self.project)
-        return open_storage(location, self.settings.name, self.folder, project)
 
     @cached_property
     def project(self) -> ProjectId | None:
@@ -114,14 +108,6 @@ class StudyFile:
             else []
         )
         return max(values) if values and all(type(value) is int and value > 0 for value in values) else None
-
-    def history(self, keep_reports: bool = False) -> History:
-        self.storage.require()
-        history = self.storage.read(keep_reports)
-        if not history.run:
-            raise NoSuchStudy(f"{self.settings.name} has not run yet")
-        history.present_settings = describe(self)
-        return history
 
     def trial_config(self, suggested: dict[str, Any]) -> dict[str, Any]:
         epochs = self.settings.epochs

@@ -1,4 +1,4 @@
-"""Digests of all that a trial's value depends on besides its config: code, input files and `env`."""
+"""Finds what has changed since a stored run: in the settings, the code, the input files or `env`."""
 
 import ast
 import hashlib
@@ -6,26 +6,44 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
-from schuss.orchestrator.study.definition import hide_credentials, is_secret_name
+from schuss.orchestrator.model.secrets import hide_credentials, is_secret_name
+from schuss.orchestrator.model.settings import Settings
+from schuss.orchestrator.study.study_file import StudyFile
 
-if TYPE_CHECKING:
-    from schuss.orchestrator.study.loading import StudyFile
-
+_FIXED = ("metric", "mode", "score", "trainable", "command", "command_style", "epochs")
 _VARIABLE = "the variable "  # begins the name of a variable's digest
 _WHOLE_BYTES = 64 * 10**6  # of a larger file, only samples are read
 _SAMPLES, _SAMPLE_BYTES = 64, 2**16
 _CLOCK_TICK_SECONDS = 0.02  # by which the time of a file may lag
 _PARSED_BYTES = 10**6
 _FILES_IN_FOLDER, _BYTES_IN_FOLDER = 200, 2**16
+
+
+def breaking_changes(old: Settings, new: Settings) -> Iterator[str]:
+    """Yield each reason why the stored trials of `old` do not belong to a study with the `new` settings."""
+    new = new.as_recorded()
+    for key in _FIXED:
+        if getattr(old, key) != getattr(new, key):
+            yield f"{key} was {getattr(old, key)!r} and is now {getattr(new, key)!r}"
+    if old.objectives[1:] != new.objectives[1:]:
+        yield f"the objectives were {old.objectives} and are now {new.objectives}"
+    for name, value in new.constants.items():
+        if name in old.parameters:
+            yield f"{name} was tuned and is now a constant"
+        elif name in old.constants and old.constants[name] != value and value == value:
+            yield f"the constant {name} was {old.constants[name]!r:.80} and is now {value!r:.80}"
+    before, now = ({*settings.parameters, *settings.constants} for settings in (old, new))
+    yield from (f"{name} is no longer in the space" for name in sorted(before - now))
+    yield from (f"{name} is new, so the stored trials have no value for it" for name in sorted(now - before))
 
 
 @dataclass(frozen=True)
@@ -37,7 +55,7 @@ class Fingerprint:
     written: dict[str, float]  # when each input that trials could write to was last changed
 
     @classmethod
-    def of(cls, study: "StudyFile", salt: str) -> "Fingerprint":
+    def of(cls, study: StudyFile, salt: str) -> "Fingerprint":
         """Take the digests. The salt keeps those of short values from being looked up."""
         folder, shared = study.folder, [Path(name) for name in study.settings.shared]
         names = [*study.sources.digests, *study.sources.inputs]
@@ -79,7 +97,7 @@ def _digest(data: bytes) -> str:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    def files() -> Any:
+    def files() -> Iterator[Path]:
         for root, folders, names in os.walk(folder):
             folders[:] = sorted(
                 name for name in folders if name != "__pycache__" and not name.startswith(".")

@@ -1,13 +1,13 @@
 """Turns the `space` of a study file into the searchers' parameters."""
 
-from pathlib import Path
+import json
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from schuss.common import did_you_mean
-from schuss.orchestrator.study.document import Document, Keys
-from schuss.orchestrator.study.schema import Integer, Number, Section, validate
+from schuss.orchestrator.model.section import Integer, Keys, Number, Section, SettingError, validate
 from schuss.searchers.space import Choice, Float, Int, Space, SpaceError, guess, momentum, when
 
 
@@ -59,36 +59,32 @@ class _Choice(_Parameter):
 KINDS: dict[str, type[_Parameter]] = {"float": _Float, "int": _Int, "choice": _Choice, "momentum": _Momentum}
 
 
-def read_space(document: Document) -> Space:
-    nested = {key: _read(node, ("space", key), document) for key, node in document.data["space"].items()}
+def read_space(described: dict[str, Any]) -> Space:
+    """Build the search space that a study file describes. Raises SettingError."""
+    nested = {key: _read(node, ("space", key)) for key, node in described.items()}
     try:
         space = Space(nested)
     except SpaceError as error:
-        raise document.error(("space", *(error.name or "").split(".")), error.reason) from None
+        raise SettingError(("space", *(error.name or "").split(".")), error.reason) from None
     if not space.parameters:
         example = "lr: {type: float, low: 1e-4, high: 1, log: true}"
-        raise document.error(("space",), f"has only constants; a parameter looks like {example}")
+        raise SettingError(("space",), f"has only constants; a parameter looks like {example}")
     return space
 
 
-def stored_space(settings: dict[str, Any]) -> Space:
-    """The space of the settings in a journal."""
-    return read_space(Document(Path(settings["name"]), settings))
-
-
-def _read(node: Any, keys: Keys, document: Document) -> Any:
+def _read(node: Any, keys: Keys) -> Any:
     if isinstance(node, list):
-        return [_read(item, (*keys, index), document) for index, item in enumerate(node)]
+        return [_read(item, (*keys, index)) for index, item in enumerate(node)]
     if not isinstance(node, dict):
         return node
     if isinstance(node.get("type"), str) and node["type"] in KINDS:
-        return _read_parameter(node, keys, document)
-    _refuse_mistyped_parameter(node, keys, document)
-    return {key: _read(item, (*keys, key), document) for key, item in node.items()}
+        return _read_parameter(node, keys)
+    _refuse_mistyped_parameter(node, keys)
+    return {key: _read(item, (*keys, key)) for key, item in node.items()}
 
 
-def _read_parameter(node: dict[Any, Any], keys: Keys, document: Document) -> Any:
-    described = validate(KINDS[node["type"]], node, document, keys)
+def _read_parameter(node: dict[Any, Any], keys: Keys) -> Any:
+    described = validate(KINDS[node["type"]], node, keys)
     try:
         parameter = described.build()
         if "guess" in node:
@@ -96,12 +92,12 @@ def _read_parameter(node: dict[Any, Any], keys: Keys, document: Document) -> Any
         for parent, values in described.when.items():
             parameter = when(parent, values if isinstance(values, list) else [values], parameter)
     except SpaceError as error:
-        raise document.error(keys, error.reason) from None
+        raise SettingError(keys, error.reason) from None
     return parameter
 
 
-def _refuse_mistyped_parameter(node: dict[Any, Any], keys: Keys, document: Document) -> None:
-    """As a constant, such a mapping would go untuned without a word."""
+def _refuse_mistyped_parameter(node: dict[Any, Any], keys: Keys) -> None:
+    """Refuse a mapping that looks like a parameter, since as a constant it would silently go untuned."""
     plain = {str(key).lower() for key, value in node.items() if not isinstance(value, dict)}
     has_kind = bool(plain & {"type", "distribution"})
     is_range = {"low", "high"} <= plain or (has_kind and bool(plain & {"low", "high", "lower", "upper"}))
@@ -109,10 +105,34 @@ def _refuse_mistyped_parameter(node: dict[Any, Any], keys: Keys, document: Docum
     is_choice = bool(plain & {"values", "choices"}) and len(node.keys() - {"when"}) <= 1 + has_kind
     if is_range or is_choice or any(str(key).startswith("type:") for key in node):
         if "type" in plain and "type" in node:
-            raise document.error(
+            raise SettingError(
                 (*keys, "type"), f"{node['type']!r} is unknown; {did_you_mean(node['type'], KINDS)}"
             )
         kind = "choice" if is_choice else "float or type: int"
-        raise document.error(keys, f"looks like a parameter, but has no type; add type: {kind}")
+        raise SettingError(keys, f"looks like a parameter, but has no type; add type: {kind}")
     if isinstance(node.get("when"), dict):
-        raise document.error((*keys, "when"), "belongs on each parameter, not on a group")
+        raise SettingError((*keys, "when"), "belongs on each parameter, not on a group")
+
+
+def config_restorer(nested_space: dict[str, Any]) -> Callable[[Any], Any]:
+    """Return a function that undoes what JSON did to a config: it turned keys such as 0 into text."""
+    keys = set(_keys(nested_space))
+    others = {
+        json.dumps(key): key for key in keys if not isinstance(key, str) and json.dumps(key) not in keys
+    }
+
+    def restore(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {others.get(key, key): restore(item) for key, item in value.items()}
+        return [restore(item) for item in value] if isinstance(value, list) else value
+
+    return restore if others else lambda config: config
+
+
+def _keys(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict):
+        yield from value
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _keys(item)

@@ -1,62 +1,27 @@
 """The keys of a study file, their types and their defaults."""
 
+import json
 import re
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
     ByteSize,
-    ConfigDict,
     Discriminator,
     Field,
     Tag,
-    ValidationError,
     field_validator,
     model_validator,
 )
 
 from schuss.cluster.k8s.options import KubernetesOptions
-from schuss.common import did_you_mean
-from schuss.orchestrator.study.document import Document, Keys
+from schuss.orchestrator.model.secrets import HIDDEN, hide_credentials
+from schuss.orchestrator.model.section import Count, Duration, Integer, Mode, Natural, Number, Section, Text
+from schuss.orchestrator.model.space import read_space
+from schuss.searchers.space import Space
 
 BUILT_IN = "schuss.trainables:train"
-_SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
-_SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
-_DURATION_PART = re.compile(r"([0-9]*\.?[0-9]+) *(second|sec|s|minute|min|m(?!s)|hour|hr|h|day|d)s? *")
-
-
-def _seconds(value: Any) -> Any:
-    if not isinstance(value, str):
-        return _no_boolean(value)
-    text = value.strip().lower()
-    if not text or _DURATION_PART.sub("", text):
-        raise ValueError(f"{value!r} is no duration; write it like 90s, 30m, 2h or 1d 12h")
-    return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
-
-
-def _no_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"must be a number, not {str(value).lower()}")
-    return value
-
-
-Duration = Annotated[
-    float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds, json_schema_input_type=float | str)
-]
-Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_boolean)]
-Integer = Annotated[int, BeforeValidator(_no_boolean)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
-Natural = Annotated[int, Field(ge=0), BeforeValidator(_no_boolean)]
-Mode = Annotated[
-    Literal["min", "max"], BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
-]
-Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
 
 
 class Resources(Section):
@@ -111,6 +76,8 @@ class ProgressKey(Section):
 
 
 class Confirm(Section):
+    """Which trials run again on fresh seeds."""
+
     top: Count = 3
     """How many of the best trials run again."""
     seeds: Annotated[Integer, Field(ge=2)] = 5
@@ -142,7 +109,7 @@ def _confirm(value: Any) -> Any:
 
 
 class Settings(Section):
-    """A Schuss study."""
+    """The settings of a Schuss study."""
 
     name: Annotated[str, Field(min_length=1, max_length=120)]
     """Default: the file's name without its extension."""
@@ -244,6 +211,26 @@ class Settings(Section):
         return self.modes[0]
 
     @property
+    def objectives(self) -> list[tuple[str, str]]:
+        """Each metric with its mode."""
+        return list(zip(self.metrics, self.modes, strict=True))
+
+    @cached_property
+    def search_space(self) -> Space:
+        """The `space`, as the searchers take it. Raises SettingError."""
+        return read_space(self.space)
+
+    @cached_property
+    def parameters(self) -> list[str]:
+        """The dotted names of the tuned parameters."""
+        return list(self.search_space.parameters)
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """The other values of the space, by their dotted names."""
+        return self.search_space.constants
+
+    @property
     def progress_name(self) -> str:
         """The reported name that states a trial's progress, if the trial reports it."""
         return self.progress.key if self.progress else "epoch"
@@ -251,6 +238,28 @@ class Settings(Section):
     @property
     def is_built_in(self) -> bool:
         return self.trainable == BUILT_IN
+
+    def to_record(self) -> dict[str, Any]:
+        """Return the settings as the journal stores them: in plain JSON values, and without secrets."""
+        record = self.model_dump(exclude={"kubernetes", "metrics", "modes"})
+        record |= {"metric": self.metric, "mode": self.mode, "objectives": self.objectives}
+        record["env"] = dict.fromkeys(self.env, HIDDEN)
+        record["requirements"] = [hide_credentials(line) for line in self.requirements]
+        for tracker in (record["mlflow"], *record["warm_start"]):
+            if isinstance(tracker, dict) and tracker["uri"]:
+                tracker["uri"] = hide_credentials(tracker["uri"])
+        return json.loads(json.dumps(record))
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Settings":
+        """Read the settings of a `run` record."""
+        metrics, modes = map(list, zip(*record["objectives"], strict=True))
+        known = {key: value for key, value in record.items() if key in cls.model_fields}
+        return cls.model_validate(known | {"metric": metrics, "mode": modes})
+
+    def as_recorded(self) -> "Settings":
+        """Return the settings as they come back from the journal, to compare them with stored ones."""
+        return self.from_record(self.to_record())
 
     @field_validator("config_file", "metric_file")
     @classmethod
@@ -289,51 +298,3 @@ class Settings(Section):
         if len(self.metrics) > 1 and (self.target is not None or self.confirm or self.until_converged):
             raise ValueError("target, confirm and until_converged need a single metric")
         return self
-
-
-AnySection = TypeVar("AnySection", bound=Section)
-
-
-def validate(
-    section: type[AnySection], data: dict[Any, Any], document: Document, at: Keys = ()
-) -> AnySection:
-    """Builds a section, or raises the most telling error with its line."""
-    try:
-        return section.model_validate(data)
-    except ValidationError as invalid:
-        # A mistyped key also causes a missing one, and is the better hint.
-        error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
-    keys, value = [], data
-    for key in error["loc"]:  # pydantic also lists the members of unions here
-        if (isinstance(value, list) and isinstance(key, int)) or (isinstance(value, dict) and key in value):
-            keys.append(key)
-            value = value[key]
-    problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    if error["type"] == "extra_forbidden":
-        problem = f"unknown key; {did_you_mean(keys[-1], keys_of(_section_at(section, keys[:-1])))}"
-    elif error["type"] == "missing":
-        problem = f"{error['loc'][-1]} is missing"
-        problem += ": min or max" if error["loc"] == ("mode",) else ""
-    elif error["type"] == "model_type":
-        problem = "must be a mapping"
-    elif error["type"] != "value_error" and keys[:1] != ["env"]:
-        problem += f", not {error['input']!r:.60}"
-    raise document.error((*at, *keys), problem)
-
-
-def keys_of(section: type[BaseModel]) -> list[str]:
-    return [field.alias or name for name, field in section.model_fields.items()]
-
-
-def _section_at(section: type[BaseModel], keys: list[Any]) -> type[BaseModel]:
-    for key in keys:
-        if key in section.model_fields:  # and not a place in a list
-            section = next(_sections_in(section.model_fields[key].annotation), section)
-    return section
-
-
-def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for part in get_args(annotation):
-        yield from _sections_in(part)

@@ -1,0 +1,75 @@
+"""Opens the storage that a study file names, and reads the study that lies there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from schuss.cluster.project_id import ProjectId
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.storage.storage import NoSuchStudy, Storage, folder_of
+from schuss.orchestrator.study.study_file import StudyFile
+
+
+class Transfers(Protocol):
+    """The part of `Files` that also works on a cluster whose storage is out of reach."""
+
+    def download_folder(self, folder: str, target: Path) -> None: ...
+
+    def upload(self, source: Path, key: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class StoredStudy:
+    """A study that has run, opened for reading: its history and the files that belong to that history."""
+
+    history: History
+    files: Transfers
+    address: str  # of its folder, as the user would look for it
+    is_running: Callable[[], bool]
+    is_on_cluster: bool = False
+
+    @classmethod
+    def read(cls, study: StudyFile) -> "StoredStudy":
+        """Read the study from the storage that its file names. Raises NoSuchStudy if it has not run."""
+        storage = storage_of(study)
+        storage.require()
+        history = storage.read()
+        if not history.run:
+            raise NoSuchStudy(f"{study.settings.name} has not run yet")
+        history.present_space = study.space
+        return cls(history, storage.files, storage.address, storage.is_in_use)
+
+
+def storage_of(study: StudyFile) -> Storage:
+    """Open the storage of a study file. A study that another project has under its name is left alone."""
+    location = study.settings.storage
+    is_private = "://" not in location and folder_of(location, study.folder).is_relative_to(study.folder)
+    project = study.sent_from or (None if is_private else study.project)
+    return open_storage(location, study.settings.name, study.folder, project)
+
+
+def open_storage(location: str, name: str, study_folder: Path, project: ProjectId | None = None) -> Storage:
+    """Open a stored study, which need not exist yet.
+
+    Args:
+        location: The study's `storage`: a folder, or the address of a bucket.
+        name: The study's name. It gets a suffix if the study of that name belongs to another project.
+        study_folder: Where a relative location starts.
+        project: The project that asks. None takes the study of that name, whoever it belongs to.
+    """
+    storage = _open(location, name, study_folder)
+    if project:
+        owners, own = storage.owners(), _open(location, project.own_name(name), study_folder)
+        if (owners and not project.matches(owners)) or own.owners():
+            storage = own
+        storage.project = project
+    return storage
+
+
+def _open(location: str, name: str, study_folder: Path) -> Storage:
+    if "://" not in location:
+        return Storage(folder_of(location, study_folder), name)
+    from schuss.orchestrator.storage.bucket import BucketStorage
+
+    return BucketStorage(location, name)
