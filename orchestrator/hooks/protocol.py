@@ -90,6 +90,20 @@ class Verdict(NamedTuple):
     counts: bool  # false if the trial's reports are taken from another source
 
 
+class Training(NamedTuple):
+    """A framework begins a training. The reply is "first", "later", or "ended" if the trial is over.
+
+    A later training that has the metric takes back the callback's reports: no curve stands for such a trial.
+    """
+
+
+class Claim(NamedTuple):
+    """A framework's callback has the metric, so what the framework prints or logs of it is no report.
+
+    The reply is false if the user's own reports count.
+    """
+
+
 class Saved(NamedTuple):
     """The checkpoint folder is whole, and holds the state of the latest report."""
 

@@ -40,6 +40,7 @@ class CheckpointWatcher:
         self._copied = stamps_of(self._path)  # the folder as of its last copy
         self._latest = count  # the report of that copy
         self._due: int | None = None  # the report of a save that was still being written when last seen
+        self._marked: int | None = None  # the report whose copy the trial itself has asked for
         self._announced: set[str] = set()  # the paths whose writes were announced since the last report
         self._background: tuple[int, int, set[str]] | None = None  # a thread, its report and its series
         self._series = set(map(series_of, self._copied))
@@ -80,7 +81,9 @@ class CheckpointWatcher:
         if changed := self._changes():
             for path in changed:
                 self._order.note_write(path, time.time(), follows_report=True)
+            self._marked = None
             self._copy(self._count, waits=True)
+        self._marked = self._count
 
     def look(self) -> None:
         """Copy a save that followed its report and is over, so that a kill cannot lose it."""
@@ -102,6 +105,7 @@ class CheckpointWatcher:
 
     def on_end(self) -> None:
         """Copy the last save of a trial that ended by itself."""
+        self._marked = None
         if changed := self._changes():
             self.has_final_files = not self._series.issuperset(map(series_of, changed))
             self._copy(self._count)
@@ -126,8 +130,9 @@ class CheckpointWatcher:
         self._folder.drop_checkpoints(
             number for number in self._folder.checkpoint_numbers() if number > count
         )
-        if is_current and self._latest > count:
+        if is_current and (self._latest > count or not count):
             self._copied = {}
+        self._marked = None
         self._count, self._first, self._due = count, min(count, self._first), None
 
     def _copy_last_save(self, path: str, follows: bool | None) -> None:
@@ -167,6 +172,8 @@ class CheckpointWatcher:
 
     def _copy(self, number: int, waits: bool = False) -> None:
         """Copy the folder as the checkpoint of a report, or leave that for later if it is being written."""
+        if number == self._marked:  # what was saved since is of a later step
+            return
         self._due = number
         if (stamps := self._whole_state(waits)) is None:
             return

@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
+from decimal import Decimal
 from typing import get_args
 
 from schuss.orchestrator.hooks.protocol import Source
@@ -14,6 +15,7 @@ _ENDLESS_FACTOR = 100  # of `epochs`, past which a loop is taken to have no end
 _NONFINITE_TO_DIVERGE = 3  # in a row, under `score: best`; mixed precision can overflow once and recover
 _MOST_HELD = 100_000
 _PRINTED_PRECISION = 1e-2
+_FLOAT32_PRECISION = 1e-6
 _NAMES_LISTED = 30
 
 Metrics = dict[str, float]
@@ -53,6 +55,10 @@ class ReportLog:
         self._early: Metrics = {}  # what came before any report
         self._names: dict[str, None] = {}
         self._is_placed = not resumed
+        self._is_claimed = False  # whether a framework's callback has had the metric in this attempt
+        self._is_later_training = False
+        self._begins_anew = False  # whether a later training has yet to show that it has the metric
+        self._unclaimed: list[Metrics] = []  # what that callback gave outside the trial's first training
         self._go_back_to(resumed)
 
     def _go_back_to(self, count: int) -> None:
@@ -61,6 +67,7 @@ class ReportLog:
         self.scored = self._values = self._nonfinite = 0
         self._score: float | None = None
         self._last: float | None = None
+        self._curve: list[float] = []
         self._own: float | None = None
         self._from_zero: bool | None = None
         self._epochs: list[float] = [0] * (count + 1)
@@ -87,6 +94,9 @@ class ReportLog:
                 return self._count(metrics, source)
             self._amend(metrics)
             return False
+        if source == "callback" and (self._is_later_training or not self._is_claimed):
+            self._unclaimed.append(metrics)
+            return False
         if self.source in (None, source):
             self.source = source
             return self._count(metrics, source)
@@ -98,9 +108,35 @@ class ReportLog:
             return self._switch_to(source)
         return False
 
+    def claim(self) -> bool:
+        """Count the reports of a framework's callback, and return False if the user's own count instead."""
+        self._is_claimed = True
+        if self._begins_anew:
+            self._begins_anew = False
+            self._unclaimed.clear()
+            if self.source == "callback":
+                self._take_all_back()
+        if self.source not in ("code", "callback") and not self.ending:
+            self._held["callback"].clear()
+            self._switch_to("callback")
+        if self.source == "callback":
+            self._held["output"].clear()
+            self._held["mlflow"].clear()
+        return self.source == "callback"
+
+    def begin_training(self) -> str:
+        """Note that a framework begins a training, and return the reply to `protocol.Training`."""
+        if self.ending:
+            return "ended"
+        self._is_later_training = self._begins_anew = self._is_claimed
+        return "later" if self._is_later_training else "first"
+
     def conclude(self, returned: Metrics | None) -> None:
         """Take what is left once the trial has ended by itself. What a function returns amends its last report."""
         if self.ending:
+            return
+        if (self._is_claimed and self.source == "callback") or (self._unclaimed and not self._curve):
+            self._conclude_training(returned or {})
             return
         if not self._values and (unused := [source for source in _SOURCES if self._held[source]]):
             self._switch_to(unused[0])
@@ -140,6 +176,39 @@ class ReportLog:
     def epoch_of(self, number: int) -> float:
         """Return the progress at the report of this number."""
         return self._epochs[number]
+
+    def _conclude_training(self, returned: Metrics) -> None:
+        """Give the last word to a value that the user's code gave after its framework had reported."""
+        metric, scoring = self._task.metric, self._task.scoring
+        given = [each[metric] for each in self._unclaimed] or self._curve
+        printed = [
+            {name: value for name, value in each.items() if name != self._key}
+            for each in (*self._held["mlflow"], *self._held["output"])
+            # A printed dict of Hugging Face's is an evaluation that the callback has seen, and passed over.
+            if not any(name.endswith("_runtime") for name in each)
+            and not (given and _is_rounded(each[metric], given[-1]))
+        ]
+        closing = (self._held["code"] or printed or [{}])[-1] | returned
+        if metric not in closing and not self._curve:
+            scored: Metrics = {}
+            for each in self._unclaimed:
+                scored = each if scoring.replaces(each[metric], scored.get(metric)) else scored
+            closing = scored | closing
+        if metric in closing and not (
+            self._curve
+            and (scoring.score == "last" or any(_is_rounded(closing[metric], value) for value in self._curve))
+        ):
+            self._take_all_back()
+            self._count(closing, "code")
+        elif scoring.score == "best":
+            self._amend({name: value for name, value in closing.items() if name != metric})
+        else:
+            self._amend(closing, _FLOAT32_PRECISION)
+
+    def _take_all_back(self) -> None:
+        self._is_placed = True
+        self._go_back_to(0)
+        self._on_rewind(0, True)
 
     def _count(self, metrics: Metrics, source: Source) -> bool:
         own = self._own_progress(metrics)
@@ -192,6 +261,7 @@ class ReportLog:
 
     def _note_value(self, number: int, value: float) -> None:
         self._last, self._nonfinite = value, 0 if math.isfinite(value) else self._nonfinite + 1
+        self._curve.append(value)
         if self._task.scoring.replaces(value, self._score):
             self._score, self.scored = value, number
 
@@ -268,3 +338,11 @@ class ReportLog:
             is_at_milestone |= self.is_at_milestone
         self.is_at_milestone = is_at_milestone
         return counted
+
+
+def _is_rounded(printed: float, exact: float) -> bool:
+    """Return whether a number is another one, cut to the digits that it shows."""
+    if not math.isfinite(printed):
+        return not math.isfinite(exact)
+    half_digit = 0.5 * 10.0 ** int(Decimal(repr(printed)).as_tuple().exponent)
+    return abs(printed - exact) <= half_digit + _FLOAT32_PRECISION * abs(exact)

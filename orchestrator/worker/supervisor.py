@@ -145,6 +145,10 @@ class Supervisor:
                 if self._reports.ending and not is_told and self._is_counted(metrics, source):
                     self._stop_command()
                 return Verdict(not (self._reports.ending and is_told), counts)
+            case protocol.Training():
+                return self._reports.begin_training()
+            case protocol.Claim():
+                return self._reports.claim()
             case protocol.Writing():
                 self._before_write(request)
             case protocol.Saved() if self._attempt.is_leader:
