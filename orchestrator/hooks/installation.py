@@ -20,6 +20,7 @@ SEED_VARIABLE = "SCHUSS_UNUSED_SEED"  # the first Python process of a command ta
 _ADAPTERS = {
     "mlflow": "mlflow_logging",
     "ray.train._internal.session": "ray_tune",
+    "transformers.trainer": "hugging_face",
 }
 
 

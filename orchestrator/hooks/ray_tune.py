@@ -4,13 +4,16 @@ Tune can neither hand one trial a checkpoint nor keep one without shared storage
 takes the place of its session. Nothing here imports Ray unless the trial already has.
 """
 
+import os
+import shutil
 import sys
+from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from schuss.orchestrator.hooks import client
-from schuss.orchestrator.hooks.client import StopTrial
+from schuss.orchestrator.hooks import client, frameworks
+from schuss.orchestrator.hooks.client import StopTrial, as_numbers
 from schuss.orchestrator.hooks.protocol import TrialInfo
 
 
@@ -21,15 +24,27 @@ def _trial() -> client.Client:
 
 
 def _report(metrics: dict[str, Any], folder: str | None) -> None:
-    values = {name: value for name, value in metrics.items() if name != "done"}
-    if not _trial().report(values, "code", folder).goes_on or metrics.get("done"):
-        raise StopTrial
+    trial = _trial()
+    values = as_numbers({name: value for name, value in metrics.items() if name != "done"}, trial.info.metric)
+    if folder:
+        frameworks.leave_checkpoints_to_user()
+    verdict = trial.report(values, "code", folder)
+    if verdict.counts and trial.info.metric in values:
+        frameworks.note_own_report(values[trial.info.metric])
+    elif folder and not verdict.counts and verdict.goes_on and os.environ.get("RANK", "0") == "0":
+        # It follows a framework's own reports, and so becomes the trial's last save.
+        shutil.copytree(folder, trial.info.checkpoint, dirs_exist_ok=True)
+    if not verdict.goes_on or metrics.get("done"):
+        raise SystemExit(0) if trial.info.is_command else StopTrial
 
 
 class _Session:
     """What `tune.report`, `tune.get_checkpoint` and `tune.get_context` ask of Tune's session."""
 
-    world_rank = None
+    # As in a session of Tune's own. Ray tells it from one of Ray Train by the rank.
+    world_rank: int | None = None
+    local_rank = node_rank = world_size = local_world_size = None
+    metadata = None
 
     @property
     def _info(self) -> TrialInfo:
@@ -47,6 +62,32 @@ class _Session:
     def trial_dir(self) -> str:
         return self._info.artifacts
 
+    @property
+    def experiment_name(self) -> str:
+        return self._info.study
+
+    @property
+    def trial_resources(self) -> Any:
+        from ray.tune import PlacementGroupFactory
+
+        return PlacementGroupFactory([self._info.resources])
+
+    @property
+    def storage(self) -> Any:
+        """The folders of Ray's `StorageContext`, whose class is private and would make folders of its own."""
+        from pyarrow.fs import LocalFileSystem
+
+        trial = Path(self._info.folder)
+        return SimpleNamespace(
+            storage_filesystem=LocalFileSystem(),
+            storage_fs_path=str(trial.parent.parent),
+            experiment_dir_name=trial.parent.name,
+            experiment_fs_path=str(trial.parent),
+            trial_dir_name=trial.name,
+            trial_fs_path=self._info.artifacts,
+            trial_working_directory=self._info.working_folder,
+        )
+
     def report(self, metrics: dict[str, Any], checkpoint: Any = None) -> None:
         if checkpoint is None:
             _report(metrics, None)
@@ -58,17 +99,21 @@ class _Session:
     def loaded_checkpoint(self) -> Any:
         from ray.tune import Checkpoint
 
+        frameworks.leave_checkpoints_to_user()
         return Checkpoint.from_directory(self._info.checkpoint) if self._info.is_resumed else None
 
 
 def install(session_module: ModuleType) -> None:
     """Put the stand-in in the place of Tune's session."""
+    # Private, but `tune.report` and the context all read it, and Ray has no public way to open a session.
     vars(session_module)["_session"] = _Session()
 
 
 def stand_in_for_train() -> None:
     """Do the same for Ray Train's two functions, in a trial of several workers."""
     train: Any = sys.modules["ray.train"]
+    # With a rank, Ray takes this for a worker of Ray Train, and lets its context and helpers be used.
+    _Session.world_rank = train.get_context().get_world_rank()
     train.report = lambda metrics, checkpoint=None, **_: _Session().report(metrics, checkpoint)
     train.get_checkpoint = lambda: _Session().loaded_checkpoint
 
@@ -86,7 +131,8 @@ def run_tune_class(kind: Any) -> None:
     info = _trial().info
 
     class Hosted(kind):
-        def _setup_logdir(self) -> None:  # Tune's would be a new folder in the user's home
+        # Private, but Tune's own makes a folder in the user's home, and no argument names another.
+        def _setup_logdir(self) -> None:
             self._logdir = info.artifacts
 
         def step(self) -> dict[str, Any]:
@@ -98,6 +144,7 @@ def run_tune_class(kind: Any) -> None:
     try:
         if info.is_resumed:
             trainable.restore(info.checkpoint)
+            # Private, but `restore` reads the count only from Tune's own record of a result.
             trainable._iteration = info.resumed_reports
         progress = 0 if info.progress_key else trainable.iteration
         while info.max_progress is None or progress < info.max_progress:
