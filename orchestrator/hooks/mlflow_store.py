@@ -1,6 +1,9 @@
 """The tracking store that MLflow uses inside a trial."""
 
+import logging
+import os
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,8 @@ from schuss.orchestrator.hooks.mlflow_reports import MetricReporter
 from schuss.orchestrator.storage.files import SPOOL
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.entries import NESTED_TAG, PARENT_TAG
+
+_SENDERS = 8  # threads that send metrics in the background
 
 
 class TrialStore:
@@ -36,6 +41,7 @@ class TrialStore:
         self._experiment_id: str = run.info.experiment_id
         self._config = flatten(trial.info.config)
         self._reporter = MetricReporter(trial)
+        self._senders: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork has none of the threads
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
@@ -45,8 +51,13 @@ class TrialStore:
         with suppress(Exception):
             if points := self._reporter.flush():
                 self._store.log_batch(self.run_id, points, [], [])
-        with suppress(Exception):
-            self._store.shut_down_async_logging()
+        self.flush_async_logging()
+
+    def flush_async_logging(self) -> None:
+        if senders := self._senders.pop(os.getpid(), None):
+            senders.shutdown()
+
+    end_async_logging = shut_down_async_logging = flush_async_logging
 
     def get_experiment(self, experiment_id: str | None = None) -> Experiment:
         return self._store.get_experiment(self._experiment_id)
@@ -123,7 +134,7 @@ class TrialStore:
             self._store.log_batch(run_id, [], list(params), list(tags))
         operations = RunOperations([])
         if metrics and is_async:
-            operations = self._store.log_batch_async(run_id, list(metrics), [], [])
+            operations = RunOperations([self._send_later(run_id, list(metrics))])
         elif metrics:
             self._store.log_batch(run_id, list(metrics), [], [])
         if must_stop:
@@ -149,6 +160,13 @@ class TrialStore:
 
     log_param_async, set_tag_async = log_param, set_tag
 
+    def _send_later(self, run_id: str, metrics: list[Metric]) -> Future[None]:
+        """Send metrics in the background. MLflow's own queue loses those that wait when a script exits."""
+        senders = self._senders.setdefault(os.getpid(), ThreadPoolExecutor(_SENDERS))
+        sent = senders.submit(self._store.log_batch, run_id, metrics, [], [])
+        sent.add_done_callback(_log_failure)
+        return sent
+
     def _resolve(self, run_id: str) -> str:
         return self.run_id if run_id in self._earlier_runs else run_id
 
@@ -165,6 +183,11 @@ class TrialStore:
             if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
                 raise
             return {}
+
+
+def _log_failure(sent: Future[None]) -> None:
+    if error := sent.exception():
+        logging.getLogger("mlflow").error("Metrics could not be logged: %s", error)
 
 
 def _name_tags(run_name: str | None) -> list[RunTag]:

@@ -75,13 +75,10 @@ PLAIN = """
         client.rename_experiment(experiment, "renamed")
         client.delete_experiment(experiment)
 
-    def in_background():
-        mlflow.log_param("decay", "0.00", synchronous=False).wait()
-        log_curve(synchronous=False)
-
     def child():
         with mlflow.start_run():
-            code = "import mlflow, train; mlflow.set_experiment('child'); train.log_curve()"
+            mlflow.log_param("decay", "0.00", synchronous=False).wait()
+            code = "import mlflow, train; mlflow.set_experiment('child'); train.log_curve(synchronous=False)"
             subprocess.run([sys.executable, "-c", code], check=True)
 
     def fit(config):
@@ -96,7 +93,7 @@ PLAIN = """
         mlflow.end_run()
         fit(arguments)
 """
-KINDS = ["addresses", "sequential", "nested", "client", "in_background", "child"]
+KINDS = ["addresses", "sequential", "nested", "child", "client"]
 
 
 def grid(workspace, code, kinds, **settings):
@@ -137,7 +134,7 @@ def assert_plain_calls_landed(workspace):
         assert (trial.state, list(trial.curve_values)) == ("completed", CURVE)
         assert (run.info.run_name, run.data.params["decay"]) == (f"trial-{trial.number:04}", "0")
     runs = {kind: run for kind, (_, run) in found.items()}
-    for kind in ("addresses", "in_background", "child"):
+    for kind in ("addresses", "child"):
         assert history(workspace, runs[kind], "side") == [(0, 0), (10, 1), (20, 2)]
 
     tags = runs["addresses"].data.tags
@@ -173,9 +170,8 @@ def users_own():
             server.accept()
 
 
-@pytest.mark.parametrize("reuse_process", [False, True])
-def test_the_calls_of_a_function_land_in_its_run(workspace, users_own, reuse_process):
-    grid(workspace, PLAIN, KINDS, env=users_own, parallel=1, reuse_process=reuse_process).schuss()
+def test_the_calls_of_a_function_land_in_its_run(workspace, users_own):
+    grid(workspace, PLAIN, KINDS, env=users_own, parallel=1).schuss()
     assert_plain_calls_landed(workspace)
 
     workspace.write(warm_start=[{"experiment": Target.of(workspace.study).experiment}])
@@ -230,7 +226,7 @@ def test_one_source_counts(workspace, is_command):
     assert list(trial.curve_values) == pytest.approx([1 / 3, 1 / 4, 1 / 5], abs=1e-4)
 
 
-def test_the_values_of_a_report_may_come_in_several_calls(workspace):
+def test_the_values_of_a_report_may_come_in_several_calls_of_a_reused_process(workspace):
     code = """
         import mlflow
 
@@ -243,7 +239,8 @@ def test_the_values_of_a_report_may_come_in_several_calls(workspace):
                     mlflow.log_metric(name, values[name], step=number if has_steps else None)
     """
     kinds = ["loss size", "size loss", "loss size steps", "size loss steps"]
-    grid(workspace, code, kinds, score="best", constraints=["size < 9"], parallel=1).schuss()
+    settings = {"score": "best", "constraints": ["size < 9"], "parallel": 1, "reuse_process": True}
+    grid(workspace, code, kinds, **settings).schuss()
     for trial, run in by_kind(workspace).values():
         assert (trial.curve_epochs, trial.value, trial.metrics["size"]) == ([2, 4, 6], 1, 2)
         assert history(workspace, run, "size") == [(2, 1), (4, 2), (6, 3)]
@@ -308,7 +305,7 @@ LIBRARIES = """
 
 
 def test_autolog_and_lightning(workspace):
-    lightning = ["lightning logger", "lightning autolog", "lightning by hand"]
+    lightning = ["lightning by hand", "lightning logger", "lightning autolog"]
     settings = {"metric": "val-rmse", "epochs": 3, "end_at_epochs": True, "early_stopping": False}
     grid(workspace, LIBRARIES, ["sklearn", "xgboost", *lightning], parallel=1, **settings).schuss()
     found = by_kind(workspace)
