@@ -39,6 +39,7 @@ class ForkServer:
         self._modules: dict[str, None] = {}
         self._unsafe: set[str] = set()
         self._server: subprocess.Popen | None = None
+        self._server_pid: int | None = None  # a child of `_server`
         self.pid: int | None = None  # of the trial's process, while it lives
         self.exit_channel: Connection
 
@@ -57,8 +58,8 @@ class ForkServer:
                 if is_new and not self._modules:
                     raise OSError("the process that starts trials has died") from None
                 reply = None
-            if isinstance(reply, int):
-                self.pid = reply
+            if isinstance(reply, tuple):
+                self._server_pid, self.pid = reply
             else:
                 self.close()
                 self._unsafe |= {reply} if reply else set(map(_package, self._modules)) if is_new else set()
@@ -82,7 +83,7 @@ class ForkServer:
 
     def processes(self) -> list[psutil.Process]:
         """Return the trial's processes."""
-        return process_tree.descendants(self._server.pid) if self._server else []
+        return process_tree.descendants(self._server_pid) if self._server_pid else []
 
     def log_stack(self) -> None:
         """Have a function's process write the stack of each thread to its log."""
@@ -97,11 +98,14 @@ class ForkServer:
     def close(self) -> None:
         """End the server and all that it started."""
         if self._server:
-            process_tree.send_signal([*self.processes(), *process_tree.marked(self._mark)], signal.SIGKILL)
+            process_tree.send_signal(
+                [*process_tree.descendants(self._server.pid), *process_tree.marked(self._mark)],
+                signal.SIGKILL,
+            )
             self._server.kill()
             self._server.wait()
             self.exit_channel.close()
-        self._server = self.pid = None
+        self._server = self._server_pid = self.pid = None
 
     def _start(self) -> None:
         self.exit_channel, theirs = Pipe()
@@ -145,7 +149,7 @@ def _serve(worker: Connection) -> None:
         elif unsafe:
             worker.send(unsafe)
         elif child := os.fork():
-            worker.send(child)
+            worker.send((os.getpid(), child))
         else:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -191,6 +195,11 @@ def _exit_quickly() -> None:
 
 
 def _main(descriptor: str, address: str) -> None:
+    # Ray kills the children of a worker that it ends. As a grandchild, the server lives to end the trial.
+    if server := os.fork():
+        os.close(int(descriptor))
+        os.waitpid(server, 0)
+        os._exit(0)
     atexit.register(_exit_quickly)  # the first to be registered is the last to run
     process_tree.adopt_orphans()
     # Ray's workers block Ctrl-C, and a trial should not inherit that.
