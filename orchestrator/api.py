@@ -1,4 +1,4 @@
-"""A study file's whole job, from Python."""
+"""The Python interface, which does what the commands do."""
 
 import json
 import logging
@@ -24,9 +24,20 @@ if TYPE_CHECKING:
 
 
 class Study:
-    """A study file, with keys overridden as by `--set`: `Study("digits.yaml", trials=100)`.
+    """Runs a study file, and reads its results.
 
-    A nested key is given as `**{"space.lr.high": 0.3}`. Faults are raised as `SchussError`.
+    Args:
+        path: The study file.
+        overrides: Keys that take the place of the file's, as with `--set`. Give a nested key as
+            `**{"space.lr.high": 0.3}`.
+
+    Raises:
+        InputError: If the file cannot be read or is not valid. Every method raises `SchussError`.
+
+    Example:
+        >>> study = Study("digits.yaml", trials=20).run()
+        >>> study.best()["config"]["lr"]
+        0.031
     """
 
     def __init__(self, path: str | PathLike[str], /, **overrides: Any) -> None:
@@ -34,7 +45,18 @@ class Study:
         self._has_run = False
 
     def run(self, fresh: bool = False, quiet: bool = False, keep_results: bool = False) -> Self:
-        """Runs, resumes or extends the study, on the Ray that this process has joined if there is one."""
+        """Run, resume or extend the study, and return it.
+
+        If this process has joined a Ray cluster, the trials run there.
+
+        Args:
+            fresh: Start over. The stored study is renamed, not deleted.
+            quiet: Show no progress.
+            keep_results: Say that the last change to the code does not affect the stored values.
+
+        Example:
+            >>> Study("digits.yaml").run(quiet=True)
+        """
         from schuss.orchestrator.execution.run import run_study
 
         run_study(self._file, fresh, quiet, keep_results)
@@ -44,17 +66,41 @@ class Study:
     def trials(
         self, where: str | None = None, sort: str | None = None, limit: int | None = None
     ) -> "pd.DataFrame":
-        """What `schuss trials --csv` prints: parameters under `config.`, and results under `metrics.`."""
+        """Return a table with one row for each trial, indexed by its number.
+
+        Parameters are in the columns `config.NAME`, and results in `metrics.NAME`.
+
+        Args:
+            where: A condition that the trials must meet.
+            sort: The name to sort by. Objectives go from best to worst, and `-NAME` reverses the order.
+            limit: The most rows to return.
+
+        Example:
+            >>> study.trials(where="lr < 0.1 and state == 'completed'", sort="value", limit=5)
+        """
         history = self._find().history
         return _frame(history, selection.select(history, [where] if where else [], sort, limit))
 
     def front(self) -> "pd.DataFrame":
-        """The trials that no other beats in every objective."""
+        """Return the Pareto front as a table like that of `trials`.
+
+        These are the trials that no other trial beats in every objective.
+
+        Example:
+            >>> study.front()[["metrics.val_accuracy", "metrics.latency_ms"]]
+        """
         history = self._find().history
         return _frame(history, history.front())
 
     def importance(self) -> "pd.DataFrame":
-        """Each parameter's `share` of the metric's variance, with a 90% interval from `low` to `high`."""
+        """Return a table of how much each parameter matters, the most important first.
+
+        `share` is the parameter's share of the metric's variance. `low` and `high` are its 90% interval.
+
+        Example:
+            >>> study.importance().loc["lr", "share"]
+            0.62
+        """
         import pandas as pd
 
         found = self._findings().importances
@@ -62,19 +108,34 @@ class Study:
         return pd.DataFrame(rows, pd.Index(found, name="parameter"), ["share", "low", "high"])
 
     def advice(self) -> list["Advice"]:
-        """What to change. Each prints as a few sentences."""
+        """Return suggestions for what to change in the study. Each prints as a few sentences.
+
+        Example:
+            >>> print(*study.advice(), sep="\\n")
+        """
         from schuss.orchestrator.review.advice import advise
 
         return advise(self._findings())
 
     def figures(self) -> dict[str, "Figure"]:
-        """The report's pictures by name, as far as the study has the data for them."""
+        """Return the report's Matplotlib figures by name, as far as the study has the data for them.
+
+        Example:
+            >>> study.figures()["progress"].savefig("progress.png")
+        """
         from schuss.orchestrator.review.figures import pictures
 
         return {picture.name: picture.figure for picture in pictures(self._findings())}
 
     def report(self, output: str | PathLike[str] | None = None) -> Path:
-        """Writes what `schuss report` writes, and returns its path."""
+        """Write the HTML report, and return its path.
+
+        Args:
+            output: The file to write. The default is `NAME-report.html` in the current folder.
+
+        Example:
+            >>> study.report("results/report.html")
+        """
         from schuss.orchestrator.review.report import write_report
 
         path = None if output is None else Path(output)
@@ -82,7 +143,7 @@ class Study:
         return write_report(found.history, path, found.is_running())
 
     def _find(self) -> StoredStudy:
-        """As the commands do, but what this object has run itself is what it shows."""
+        """Return the stored study as the commands find it, or the local one if this object has run it."""
         return (
             StoredStudy.read(self._file)
             if self._has_run
@@ -95,25 +156,51 @@ class Study:
         return Findings(self._find().history)
 
     def best(self) -> dict[str, Any]:
-        """What `schuss best --json` prints."""
+        """Return the best trial, as `schuss best --json` prints it.
+
+        It has the trial's `number`, `config`, `value` and `metrics`. `files` says where its model is, and
+        `caveats` lists any reasons to doubt its value.
+
+        Example:
+            >>> study.best()["files"]["checkpoint"]
+        """
         found = self._find()
         return winner.best_as_row(found.history, found.address)
 
     def download(self, folder: str | PathLike[str], trial: int | None = None) -> Path:
-        """Copies a trial's artifacts, by default the best one's, to a new folder, and returns that."""
+        """Copy a trial's checkpoint, artifacts and other files to a folder, and return that folder.
+
+        Args:
+            folder: A folder that is empty or does not exist.
+            trial: The trial's number. The default is the best trial.
+
+        Example:
+            >>> weights = torch.load(study.download("winner") / "best.pt")
+        """
         found = self._find()
         return downloading.download_trial(
             found.history, found.files, trial, Path(folder), logging.getLogger("schuss").warning
         )
 
     def add(self, config: dict[str, Any]) -> dict[str, Any]:
-        """Queues a config as `schuss add` does, and returns it whole."""
+        """Queue a config for the study to try next, and return it with all of its parameters.
+
+        Args:
+            config: Values by name. Parameters that it leaves out are those of the best trial so far.
+
+        Example:
+            >>> study.add({"lr": 0.1, "model.width": 64})
+        """
         from schuss.orchestrator.controller.adding import add_config
 
         return add_config(self._file, self._find(), config)
 
     def sync(self) -> None:
-        """Sends MLflow what it still lacks."""
+        """Send MLflow what it still lacks of the study, as after the tracker was down.
+
+        Example:
+            >>> study.sync()
+        """
         from schuss.orchestrator.tracking.client import sync
 
         sync(self._file, notify=lambda _: None)

@@ -17,6 +17,7 @@ QUIET_MLFLOW = {
 
 @contextmanager
 def variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for the length of a `with` block."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -30,7 +31,10 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def private_ray_variables() -> dict[str, str]:
-    """Loopback only, and a token, since everyone on a shared machine can reach loopback."""
+    """Return the variables that keep a Ray on loopback and behind a token.
+
+    The token is needed because everyone on a shared machine can reach loopback.
+    """
     return {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -41,9 +45,9 @@ def private_ray_variables() -> dict[str, str]:
 
 @contextmanager
 def ray_home() -> Iterator[dict[str, str]]:
-    """Variables for starting Ray's processes with a home of their own.
+    """Yield the variables that give Ray's processes a home folder of their own.
 
-    Ray asks cloud metadata addresses for its provider unless the home holds this file.
+    Ray asks cloud metadata addresses for its provider, unless the home holds the file that is made here.
     """
     with tempfile.TemporaryDirectory(prefix="schuss-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")

@@ -23,6 +23,7 @@ app.add_typer(remote.app)
 
 
 def main() -> None:
+    """Run the command line, and turn each error into a message and an exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a name's letters
     try:

@@ -72,7 +72,8 @@ class Command:
         known = list(names)
         if missing := sorted(self._placed.difference(known)):
             raise ValueError(
-                f"The command has {{{missing[0]}}}, which is not in the space. {did_you_mean(missing[0], known, sentence=True)} "
+                f"The command has {{{missing[0]}}}, which is not in the space. "
+                f"{did_you_mean(missing[0], known, sentence=True)} "
                 "Double the braces to pass them on."
             )
 

@@ -22,7 +22,8 @@ def add_config(study: StudyFile, stored: StoredStudy, values: Mapping[str, Any])
         fill = np.nan_to_num(study.space.encode(study.restore(history.best.config))[0], nan=0.5)
     if (epochs := study.settings.epochs) and values.get("epochs", epochs) != epochs:
         raise InputError(
-            f"every trial of this study trains for {epochs} epochs, so epochs={values['epochs']} cannot be added. "
+            f"every trial of this study trains for {epochs} epochs, so epochs={values['epochs']} "
+            "cannot be added. "
             "To compare lengths, make epochs a parameter in a new study."
         )
     try:

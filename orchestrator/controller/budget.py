@@ -21,6 +21,7 @@ def most_parallel(settings: Settings) -> float:
 
 
 def reason_for_no_new_trial(history: History) -> str | None:
+    """Return why the budget or the target allows no further trial, if that is so."""
     settings, leader = history.settings, history.leader
     if leader and history.has_reached_target:
         return f"trial {leader.number} reached the target of {settings.target:g}"

@@ -36,7 +36,8 @@ def is_false_start(study: StudyFile, history: History) -> bool:
     changes = list(breaking_changes(history.settings, study.settings)) if history.run else []
     if changes and any(trial.curve_values for trial in history.trials.values()):
         raise InputError(
-            f"this study has {counted(len(history.trials), 'trial')} from other settings: {'; '.join(changes)}. "
+            f"this study has {counted(len(history.trials), 'trial')} from other settings: "
+            f"{'; '.join(changes)}. "
             "Undo that, or start over with --fresh, which sets the old study aside. "
             "You can also give this study another name, and learn from the old one with warm_start."
         )
@@ -93,7 +94,10 @@ def begin_run(
 
 
 def _last_active(history: History) -> float:
-    """Return the last moment at which a trial may have run. After a kill, the last reports are not recorded."""
+    """Return the last moment at which a trial may have run.
+
+    After a kill, the last reports are not recorded.
+    """
     return history.last_time + (0.0 if history.stop else _UNRECORDED_SECONDS)
 
 
@@ -140,7 +144,7 @@ def _explain_versions(history: History, changed: list[str]) -> str | None:
 
 
 def _trials_to_repeat(history: History, settings: Settings, is_edited: bool) -> list[Trial]:
-    """Return those that a fault held back, if it may have been mended, and those that never had their turn."""
+    """Return the failed trials if their fault may be mended, and those that never had their turn."""
     if not history.trials:
         return []
     has_remedy = any(getattr(history.settings, key) != getattr(settings, key) for key in _REMEDIES)

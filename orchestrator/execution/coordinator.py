@@ -75,7 +75,10 @@ class Coordinator:
                 self._tracker.when_tracked(number, answer)
 
     def lose(self, number: int, reason: str, is_memory: bool = False) -> None:
-        """Record that a worker is gone. Ray's memory monitor may hit the innocent, so its victims are retried too."""
+        """Record that a worker is gone.
+
+        Ray's memory monitor may hit the innocent, so its victims are retried too.
+        """
         outcome = Outcome("failed", "memory" if is_memory else "lost", reason)
         self.receive(number, Batch(outcome=outcome), answer=lambda _: None)
 

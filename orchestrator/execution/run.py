@@ -1,4 +1,4 @@
-"""One run of a study, from its lock to the last point in MLflow."""
+"""Runs a study once, from taking its lock to sending the last point to MLflow."""
 
 import signal
 import threading
@@ -10,13 +10,14 @@ from schuss.orchestrator.controller.budget import reason_to_end
 from schuss.orchestrator.errors import Interrupted, SchussError
 from schuss.orchestrator.execution.progress import Progress
 from schuss.orchestrator.execution.ray_session import ray_session
-from schuss.orchestrator.execution.run_start import resumed
+from schuss.orchestrator.execution.run_start import frozen_project, resumed
 from schuss.orchestrator.review.winner import best_trial
 from schuss.orchestrator.storage import added_configs
 from schuss.orchestrator.storage.storage import Recorder
 from schuss.orchestrator.storage.stored_study import StoredStudy
 from schuss.orchestrator.study.study_file import StudyFile
 from schuss.orchestrator.tracking.client import Tracker
+from schuss.orchestrator.worker.project import Project
 
 _INTERRUPTED = "interrupted; the same command goes on from here"
 
@@ -39,8 +40,13 @@ def run_study(
             if reason := reason_to_end(recorder.history, has_added=bool(added)):
                 _conclude(recorder, reason)
             else:
-                with _stop_recorded(recorder), ray_session() as embedded, _stop_recorded(recorder):
-                    _conclude(recorder, _search(study, recorder, tracker, progress, embedded))
+                with (
+                    _stop_recorded(recorder),
+                    frozen_project(study, recorder.storage) as project,
+                    ray_session() as embedded,
+                    _stop_recorded(recorder),
+                ):
+                    _conclude(recorder, _search(study, project, recorder, tracker, progress, embedded))
             progress.finishing()
             progress.notice(f"The study has ended: {recorder.history.stop['reason']}.")
     best_trial(recorder.history)
@@ -50,12 +56,13 @@ def run_study(
 
 def _search(
     study: StudyFile,
+    project: Project,
     recorder: Recorder,
     tracker: Tracker,
     progress: Progress,
     embedded: dict[str, str] | None,
 ) -> str:
-    """Runs trials, and returns why there are no more."""
+    """Run trials, and return why there are no more."""
     # Ray reads its settings as it is imported, which must therefore wait for the session.
     from schuss.orchestrator.execution.capacity import Capacity
     from schuss.orchestrator.execution.coordinator import Coordinator, OutOfTime
@@ -76,7 +83,9 @@ def _search(
 
     try:
         with (
-            planned(study, recorder.storage, tracker.target, recorder.history.first_seed, embedded) as plan,
+            planned(
+                study, recorder.storage, project, tracker.target, recorder.history.first_seed, embedded
+            ) as plan,
             _on_signals(halt),
         ):
             run_on_tune(coordinator, plan)
@@ -98,7 +107,10 @@ def _conclude(recorder: Recorder, reason: str) -> None:
 
 @contextmanager
 def _stop_recorded(recorder: Recorder) -> Iterator[None]:
-    """Used inside Ray's session too, since whoever sent SIGTERM may not wait for Ray to shut down."""
+    """Record why a run ends early, and turn a signal into `Interrupted`.
+
+    This is used inside Ray's session too, since whoever sent SIGTERM may not wait for Ray to shut down.
+    """
     try:
         yield
     except BaseException as error:

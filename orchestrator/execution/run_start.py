@@ -1,18 +1,23 @@
-"""Opens a study's journal for a run."""
+"""Begins a run of a study: opens its journal, and freezes its folder."""
 
 import platform
+import shutil
 import subprocess
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from schuss.orchestrator.controller.resume import begin_run, is_false_start
+from schuss.orchestrator.errors import SchussError
 from schuss.orchestrator.execution.warm_start import read_prior
 from schuss.orchestrator.storage.storage import Recorder, Storage
 from schuss.orchestrator.storage.stored_study import storage_of
 from schuss.orchestrator.study.identity import remember
 from schuss.orchestrator.study.study_file import StudyFile
+from schuss.orchestrator.worker.project import Project
+from schuss.orchestrator.worker.scratch import scratch_folder
 
 _PACKAGES = ("schuss", "ray", "mlflow", "torch", "numpy", "scipy")
 
@@ -45,6 +50,23 @@ def resumed(
             yield recorder
 
 
+@contextmanager
+def frozen_project(study: StudyFile, storage: Storage) -> Iterator[Project]:
+    """Yield the study's folder as it is now, so that a later edit reaches no trial of this run."""
+    own = [storage.root, *(storage.root / name for name in ("studies", "locks"))]
+    inputs, scratch = [*study.sources.digests, *study.sources.inputs], scratch_folder(uuid.uuid4().hex)
+    try:
+        try:
+            project = Project.scan(study.folder, study.settings.shared, inputs, own)
+            project.study_file = study.document.path.name
+            project.freeze(scratch / "snapshot")
+        except OSError as error:
+            raise SchussError(f"cannot copy the study's folder for its trials: {error}") from None
+        yield project
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 def _claim(study: StudyFile, storage: Storage, notify: Callable[[str], None], is_new: bool) -> None:
     name = study.settings.name
     storage.claim()
@@ -52,7 +74,8 @@ def _claim(study: StudyFile, storage: Storage, notify: Callable[[str], None], is
         remember(storage.project, study.folder)
     if is_new and storage.name != name:
         notify(
-            f"Another project has a study called {name} in this storage, so this one is kept as {storage.name}. "
+            f"Another project has a study called {name} in this storage, so this one is kept as "
+            f"{storage.name}. "
             f"To go on with the other one instead, add `name: {name}` to the study file."
         )
 

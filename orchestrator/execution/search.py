@@ -129,7 +129,7 @@ class BuiltInSearch:
             self._searcher.warm_start(trials, self._settings.mode)
 
     def _scale(self, trial: Trial) -> float:
-        """Return the factor that puts a trial's progress on one scale for all, on which each ends at the same point."""
+        """Return the factor that scales a trial's progress so that all trials end at the same point."""
         own = self._study.max_progress(trial.config)
         return self._full / own if self._full and own and own != self._full else 1
 

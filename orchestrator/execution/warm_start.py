@@ -23,7 +23,7 @@ Earlier = Iterable[tuple[dict[str, Any], float | None]]
 
 
 def read_prior(study: StudyFile, index: int) -> dict[str, Any]:
-    """The mode of one entry of `warm_start`, and its trials in the terms of this study's parameters."""
+    """Return the mode of one entry of `warm_start`, and its trials with this study's parameters."""
     source = study.settings.warm_start[index]
     try:
         mode, earlier = _read(study, source)
@@ -101,7 +101,7 @@ def _from_mlflow(study: StudyFile, source: Experiment) -> Iterator[tuple[dict[st
 
 
 def _parse(text: str) -> Any:
-    """MLflow keeps what `str` made of a value."""
+    """Turn a param back into a value. MLflow keeps what `str` made of it."""
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         value = ast.literal_eval(text)
         if isinstance(value, bool | int | float | list | dict | None):

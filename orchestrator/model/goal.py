@@ -25,6 +25,7 @@ class Confirmation:
 
     @property
     def mean(self) -> float:
+        """The mean of the reruns' values."""
         return fmean(self.values)
 
     @property
@@ -43,6 +44,8 @@ class Confirmation:
 
 
 class Goal:
+    """Checks trials against a study's constraints, and ranks them by its objectives."""
+
     def __init__(self, settings: Settings) -> None:
         self.objectives: list[tuple[str, str]] = settings.objectives
         self.metric: str = settings.metric
@@ -56,6 +59,7 @@ class Goal:
             self._constraints = [Constraint(text) for text in settings.constraints]
 
     def allows(self, trial: Trial) -> bool:
+        """Return whether a trial has met every constraint."""
         if not self._constraints:
             return True
         config = flatten(trial.config, self._parameters)
@@ -76,7 +80,7 @@ class Goal:
         return self.tier(trial), self.sign * trial.value, trial.state != "completed", trial.number
 
     def front(self, trials: Iterable[Trial]) -> list[Trial]:
-        """Those that no other beats on every objective, best on the first objective first."""
+        """Return the trials that no other beats on every objective, the best on the first objective first."""
         from schuss.searchers.pareto import front
 
         ranked = sorted(trials, key=self.rank)
@@ -87,7 +91,7 @@ class Goal:
         return [ranked[row] for row in front(losses)]
 
     def confirmations(self, trials: Iterable[Trial]) -> list[Confirmation]:
-        """Best first. A config that fails on some seeds comes after those that never do."""
+        """Return the results of the reruns, the best first. A config that failed on some seed comes later."""
         found = []
         for trial in trials:
             ended = [

@@ -203,11 +203,12 @@ class Settings(Section):
 
     @property
     def metric(self) -> str:
-        """The one that gives a trial's value."""
+        """The first metric, which gives a trial's value."""
         return self.metrics[0]
 
     @property
     def mode(self) -> str:
+        """The mode of the first metric."""
         return self.modes[0]
 
     @property
@@ -237,6 +238,7 @@ class Settings(Section):
 
     @property
     def is_built_in(self) -> bool:
+        """Whether the trials run the built-in trainable."""
         return self.trainable == BUILT_IN
 
     def to_record(self) -> dict[str, Any]:

@@ -62,14 +62,17 @@ class Trial:
 
     @property
     def seconds(self) -> float:
+        """The running time of all its attempts."""
         return sum(attempt.seconds for attempt in self.attempts)
 
     @property
     def error(self) -> str | None:
+        """Why it failed, if it did."""
         return self.end.get("error")
 
     @property
     def is_scored(self) -> bool:
+        """Whether it has ended with a value."""
         return self.state in ("completed", "stopped") and self.value is not None
 
     @property
@@ -149,7 +152,7 @@ class Trial:
 
 
 def _numbers(record: Record) -> list[int]:
-    """A record leaves the numbers of its reports out where they equal the epochs."""
+    """Return the numbers of a record's reports, which it leaves out where they equal the epochs."""
     return record.get("numbers") or record["epochs"]
 
 

@@ -29,7 +29,7 @@ class Sources:
 
 
 def check_trainable(trainable: str, folder: Path) -> None:
-    """Catches the common mistakes before Ray starts. Only importing it can find the rest."""
+    """Raise InputError for the common mistakes in a trainable. Only importing it can find the rest."""
     location, _, name = trainable.rpartition(":")
     if not location.endswith(".py"):
         if not all(part.isidentifier() for part in location.split(".")):

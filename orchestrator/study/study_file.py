@@ -50,6 +50,7 @@ class StudyFile:
 
     @cached_property
     def folder(self) -> Path:
+        """The folder that the study file lies in."""
         return self.document.path.absolute().parent.resolve()
 
     @cached_property
@@ -61,6 +62,7 @@ class StudyFile:
 
     @cached_property
     def command(self) -> Command | None:
+        """The study's `command`, if it has one."""
         line, settings = self.settings.command, self.settings
         return (
             None if line is None else Command(line, settings.command_style, self.folder, settings.config_file)
@@ -68,6 +70,7 @@ class StudyFile:
 
     @cached_property
     def sources(self) -> Sources:
+        """The user's source and input files."""
         entry = self.command.words if self.command else [self.settings.trainable or ""]
         values = chain.from_iterable(self._listed_values.values())
         texts = [text for value in values for text in (value if isinstance(value, list) else [value])]
@@ -110,21 +113,25 @@ class StudyFile:
         return max(values) if values and all(type(value) is int and value > 0 for value in values) else None
 
     def trial_config(self, suggested: dict[str, Any]) -> dict[str, Any]:
+        """Return a suggested config with what the study adds to it."""
         epochs = self.settings.epochs
         return suggested if epochs is None else {**suggested, "epochs": epochs}
 
     @cached_property
     def restore(self) -> Callable[[Any], Any]:
-        """Gives a config from the journal the keys that it had before."""
+        """A function that gives a config from the journal the keys that it had before it was stored."""
         return config_restorer(self.settings.space)
 
     @cached_property
     def constraints(self) -> tuple[list[Constraint], list[Constraint]]:
-        """Those on parameters, and those on results."""
+        """The constraints on parameters, and those on results."""
         return split_constraints(self.space, self.settings.constraints)
 
     def complete(self, values: Mapping[str, Any], fill: Any = None) -> dict[str, Any]:
-        """A whole config with these values. Raises ValueError if the space or a constraint forbids them."""
+        """Return a whole config with these values.
+
+        Raises ValueError if the space or a constraint forbids it.
+        """
         fill = np.full(len(self.space.parameters), 0.5) if fill is None else fill
         point, config = self.space.complete(values, fill)
         if broken := Region(self.space, self.constraints[0]).broken_by(point, config):
@@ -132,6 +139,7 @@ class StudyFile:
         return config
 
     def check_code(self) -> None:
+        """Raise InputError if the trainable is missing or has a syntax error."""
         try:
             if self.settings.trainable:
                 check_trainable(self.settings.trainable, self.folder)
@@ -195,7 +203,7 @@ def _move_tuned_epochs(document: Document) -> None:
 
 
 def _as_meant(document: Document) -> dict[Any, Any]:
-    """Drops keys that were left empty, and takes names as they were typed: `1.10` is not `1.1`."""
+    """Return the file's values without empty keys, and with names as typed: `1.10` is not `1.1`."""
 
     def typed(value: Any, *keys: Any) -> Any:
         return document.texts.get(keys, value)

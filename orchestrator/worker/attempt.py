@@ -1,7 +1,8 @@
-"""What one attempt at a trial is given on its worker, and what its process is told."""
+"""One attempt at a trial on its worker: what it is given, its limits, and the causes of its death."""
 
 import signal
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -9,33 +10,42 @@ from typing import Protocol
 
 import psutil
 
-from schuss.orchestrator.model.messages import Assignment, Outcome, Task
+from schuss.orchestrator.model.messages import Assignment, Outcome, Task, TimeLeft
 from schuss.orchestrator.model.protocol import SOCKET_VARIABLE, Call, TrialInfo
 from schuss.orchestrator.worker.channel import RequestSocket
 from schuss.orchestrator.worker.folder import TrialFolder
+from schuss.orchestrator.worker.process_tree import memory_of
 from schuss.orchestrator.worker.project import Project
 from schuss.orchestrator.worker.working_folder import WorkingFolder
 
 # What a scheduler or a machine that shuts down sends.
 _PREEMPTIONS = (signal.SIGTERM, signal.SIGHUP)
+_MEMORY_SECONDS = 1.0
+_GRACE_SECONDS = 5.0  # for a trial to reach its next report when the study's time is up
 
 
 class TrialProcess(Protocol):
-    """The supervisor's handle on a trial's process. `ForkServer` documents the methods."""
+    """The supervisor's handle on a trial's process."""
 
     exit_channel: Connection  # can be read once the process has ended
 
-    def launch(self) -> None: ...
+    def launch(self) -> None:
+        """Start the process."""
 
-    def preload(self, modules: list[str]) -> None: ...
+    def preload(self, modules: list[str]) -> None:
+        """Load library modules ahead of later trials."""
 
-    def exit_status(self) -> int: ...
+    def exit_status(self) -> int:
+        """Wait until the trial's processes are gone, and return the status of the first one."""
 
-    def processes(self) -> list[psutil.Process]: ...
+    def processes(self) -> list[psutil.Process]:
+        """Return the trial's processes."""
 
-    def log_stack(self) -> None: ...
+    def log_stack(self) -> None:
+        """Write the stack of each thread to the log."""
 
-    def kill(self) -> None: ...
+    def kill(self) -> None:
+        """Kill the trial's processes."""
 
 
 @dataclass(frozen=True)
@@ -122,3 +132,50 @@ def outcome_of_death(status: int, program: str = "the trial's process") -> Outco
         return Outcome("failed", error=f"{program} was killed by SIGKILL, most likely out of memory")
     names = {member.value: member.name for member in signal.Signals}
     return Outcome("failed", error=f"{program} crashed with {names.get(-status, f'signal {-status}')}")
+
+
+class Limits:
+    """The clocks and the memory of one attempt."""
+
+    def __init__(
+        self, task: Task, time_left: TimeLeft, processes: Callable[[], list[psutil.Process]]
+    ) -> None:
+        self._task, self._time_left, self._processes = task, time_left, processes
+        self._called: float | None = None
+        self._deadline = time_left.deadline
+        self._next_memory_check = time.monotonic() + _MEMORY_SECONDS
+        self.peak_memory = 0
+
+    def start_clock(self) -> None:
+        """Note that the trial's code has been called."""
+        self._called, self._deadline = time.monotonic(), self._time_left.ends(time.time())
+
+    @property
+    def seconds(self) -> float:
+        """The time since the trial's code was called."""
+        return time.monotonic() - self._called if self._called else 0.0
+
+    @property
+    def is_out_of_time(self) -> bool:
+        """Whether the study's time is spent."""
+        return time.time() > self._deadline
+
+    @property
+    def has_timed_out(self) -> bool:
+        """Whether the attempt has run for longer than `timeout`."""
+        return self._task.timeout is not None and self.seconds > self._task.timeout
+
+    def broken(self) -> Outcome | None:
+        """Return the outcome of a trial that has passed a limit."""
+        if self.has_timed_out:
+            return Outcome("failed", error=f"timeout: the trial did not end within {self._task.timeout:g} s")
+        if time.time() > self._deadline + _GRACE_SECONDS:
+            return Outcome("stopped", "time budget")
+        if time.monotonic() > self._next_memory_check:
+            self._next_memory_check = time.monotonic() + _MEMORY_SECONDS
+            processes, memory = self._processes(), self._task.memory
+            self.peak_memory = max(self.peak_memory, used := memory_of(processes, exact=False))
+            if memory and used > memory and (used := memory_of(processes, exact=True)) > memory:
+                error = f"out of memory: the trial used {used / 1e6:.0f} MB of {memory / 1e6:.0f} MB"
+                return Outcome("failed", error=error)
+        return None

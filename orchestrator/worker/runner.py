@@ -1,30 +1,33 @@
 """Runs the user's function or command in a trial's own process.
 
-That process is apart from the Ray worker, so that a crash or a hang ends only the trial and has a known cause.
+It is apart from the Ray worker, so that a crash or a hang ends only the trial and has a known cause.
 """
 
 import faulthandler
+import importlib
 import inspect
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Generator
+from contextlib import closing, suppress
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from schuss.common import import_file
 from schuss.orchestrator.hooks import client, installation
-from schuss.orchestrator.hooks.client import StopTrial, as_numbers
+from schuss.orchestrator.hooks.client import Client, StopTrial, as_numbers, stack_of
 from schuss.orchestrator.hooks.libraries import LIBRARIES, LibraryWatcher
-from schuss.orchestrator.hooks.ray_tune import is_tune_class
+from schuss.orchestrator.hooks.ray_tune import is_tune_class, run_tune_class
 from schuss.orchestrator.model import protocol
 from schuss.orchestrator.model.protocol import Call, Finished
-from schuss.orchestrator.worker import gpu, user_code
-from schuss.orchestrator.worker.reuse import Baseline
+from schuss.orchestrator.worker import process_state
 
 _ERROR_CHARACTERS = 2000
 _HARNESS = str(Path(__file__).parents[1])
+Trainable = Callable[[dict[str, Any]], Any]
 
 
 def serve(address: str, preloaded: Collection[str] = ()) -> None:
@@ -85,8 +88,8 @@ class _FunctionRunner:
     def __init__(self, trial: client.Client, call: Call, preloaded: Collection[str]) -> None:
         self._trial, self._preloaded = trial, preloaded
         self._libraries = LibraryWatcher()
-        self._trainable: user_code.Trainable | None = None
-        self._baseline: Baseline | None = None
+        self._trainable: Trainable | None = None
+        self._baseline: process_state.Baseline | None = None
         self._may_preload = True
         self._sets_variables = call.sets_variables
         sys.addaudithook(self._note_variable)
@@ -104,32 +107,34 @@ class _FunctionRunner:
         try:
             returned = self._call(self._trainable, call)
         except BaseException as error:
-            return Finished(error=_explain(error), usage=gpu.take_usage())
+            return Finished(error=_explain(error), usage=process_state.take_gpu_usage())
         finally:
             if "mlflow" in sys.modules:
                 _mlflow_logging().end_trial()
             # Another config might set a variable before it imports a library for the first time.
             self._offer_libraries(among=loaded)
         return Finished(
-            returned, usage=gpu.take_usage(), stays=bool(self._baseline and self._baseline.restore())
+            returned,
+            usage=process_state.take_gpu_usage(),
+            stays=bool(self._baseline and self._baseline.restore()),
         )
 
-    def _load(self, call: Call) -> user_code.Trainable:
+    def _load(self, call: Call) -> Trainable:
         assert call.trainable
         self._libraries.seed(call.import_seed)
-        trainable = user_code.load(call.trainable, self._preloaded)
+        trainable = _load_trainable(call.trainable, self._preloaded)
         self._offer_libraries()
-        self._baseline = Baseline() if call.reuse_process else None
+        self._baseline = process_state.Baseline() if call.reuse_process else None
         return trainable
 
-    def _call(self, trainable: user_code.Trainable, call: Call) -> dict[str, float] | None:
+    def _call(self, trainable: Trainable, call: Call) -> dict[str, float] | None:
         self._libraries.seed(call.seed)
         reports_itself = inspect.isgeneratorfunction(trainable) or is_tune_class(trainable)
         self._trial.ask(protocol.Called("code" if reports_itself else None))
         returned = None
         with suppress(StopTrial):
-            returned = user_code.call(trainable, self._trial)
-        gpu.synchronize()
+            returned = _call_trainable(trainable, self._trial)
+        process_state.wait_for_gpu()
         return None if returned is None else as_numbers(returned, call.info.metric)
 
     def _offer_libraries(self, among: Collection[str] = LIBRARIES) -> None:
@@ -139,7 +144,7 @@ class _FunctionRunner:
             self._trial.ask(protocol.Imported(modules))
 
     def _note_variable(self, event: str, _: tuple[Any, ...]) -> None:
-        """A library may read a variable as it loads, so none is preloaded once the user has set one."""
+        """Stop preloading libraries once the user has set a variable, since they may read it as they load."""
         if event not in ("os.putenv", "os.unsetenv") or self._libraries.is_importing:
             return
         if self._trainable is None:
@@ -169,3 +174,62 @@ def _explain(error: BaseException, with_place: bool = False) -> str:
         place = report.stack[-1]
         cause += f" ({place.filename.removeprefix(os.environ['PWD'] + os.sep)}, line {place.lineno})"
     return cause[:_ERROR_CHARACTERS]
+
+
+def _load_trainable(reference: str, preloaded: Collection[str] = ()) -> Trainable:
+    """Import `file.py:function` or `package.module:function`, as if Python had started in this folder."""
+    location, _, name = reference.rpartition(":")
+    is_file = location.endswith(".py")
+    sys.argv = [location]  # for a module that parses its arguments as it loads
+    sys.path.insert(0, str(Path.cwd()))
+    _forget_shadowed(preloaded, {Path(), Path(location).parent if is_file else Path()})
+    module = (
+        import_file(location, first_on_path=True, fresh=True)
+        if is_file
+        else importlib.import_module(location)
+    )
+    trainable: Any = reduce(getattr, name.split("."), module)
+    if not callable(trainable):
+        raise TypeError(f"{name} is no function, but {type(trainable).__name__}")
+    return trainable
+
+
+def _forget_shadowed(preloaded: Collection[str], folders: set[Path]) -> None:
+    """Let the user's `datasets.py` win over a module of that name which a library has brought in."""
+    if not preloaded:
+        return
+    own = {
+        path.stem
+        for folder in folders
+        for path in folder.iterdir()
+        if path.stem in preloaded and (path.suffix == ".py" or (path / "__init__.py").exists())
+    }
+    for name in preloaded if own else ():
+        if name.partition(".")[0] in own:
+            del sys.modules[name]
+
+
+def _call_trainable(trainable: Trainable, trial: Client) -> Any:
+    """Run the trial to its end, and return what it returned. Raises StopTrial if it is stopped."""
+    if is_tune_class(trainable):
+        return run_tune_class(trainable)
+    result = trainable(trial.info.config)
+    if not inspect.isgenerator(result):
+        return result
+    with closing(result):
+        return _drain(result, trial)
+
+
+def _drain(epochs: Generator[Any, Any, Any], trial: Client) -> Any:
+    while True:
+        try:
+            values = next(epochs)
+        except StopIteration as end:
+            return end.value
+        paused = []
+        inner: Any = epochs
+        while inspect.isgenerator(inner) and inner.gi_frame:
+            paused.append(inner.gi_frame)
+            inner = inner.gi_yieldfrom
+        if not trial.report(values, "code", stack=stack_of(inspect.currentframe(), *paused)).goes_on:
+            raise StopTrial

@@ -46,9 +46,11 @@ class Slot:
     def attempt(
         self, assignment: Assignment, folder: TrialFolder, working: WorkingFolder, process: TrialProcess
     ) -> Attempt:
+        """Return an attempt that uses this slot's socket."""
         return Attempt(self._task, assignment, self._project, working, folder, self._socket, process)
 
     def close(self) -> None:
+        """End the fork server, and remove the slot's folder."""
         self._server.close()
         self._socket.close()
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -92,7 +92,8 @@ def test_only_what_changed_is_copied(tmp_path, is_mirrored):
     local = LocalStudy(tmp_path, is_mirrored)
     watch = "os.link(found[0], f'{os.environ[\"NOTES\"]}/{epoch}')"
     stored = f"Path({str(local.folder)!r}).glob(f'.schuss/*/*/trials/0/checkpoints/{{epoch}}/e1')"
-    wait = f"\n    while epoch < 4 and not (found := list({stored})): time.sleep(0.05)\n    epoch < 4 and {watch}"
+    wait = f"\n    while epoch < 4 and not (found := list({stored})): time.sleep(0.05)"
+    wait += f"\n    epoch < 4 and {watch}"
     write_loop(local, "save(epoch, name=f'e{epoch}'); REPORT" + wait, False).run()
     assert len({(local.notes / name).stat().st_ino for name in "123"}) == 1
     assert len(local.downloaded()) == 6

@@ -8,7 +8,7 @@ import pytest
 from workspace import wait_for
 
 from schuss.orchestrator import InputError
-from schuss.orchestrator.worker import trial_log
+from schuss.orchestrator.worker import channel
 
 
 def is_gone(pid):
@@ -65,7 +65,7 @@ def test_a_long_log_keeps_its_head_and_its_tail(local, is_script):
     body = "print('first'); [print(f'{n:099}') for n in range(200_000)]; print('loss=1 last')"
     (local.write_script(body) if is_script else local.write(f"def fit(config): {body}; return 1")).run()
     log = local.log()
-    assert len(log) < trial_log.HEAD_BYTES + trial_log.TAIL_BYTES + 200
+    assert len(log) < channel.HEAD_BYTES + channel.TAIL_BYTES + 200
     assert (log[:5], log[-5:]) == ("first", "last\n")
     assert int(re.search(r"left out (\d+) bytes", log)[1]) == pytest.approx(15e6, rel=0.1)
 
@@ -184,7 +184,8 @@ def test_a_library_that_starts_a_thread_is_never_loaded_ahead(local):
     library = local.root / "site-packages/timm"
     library.mkdir(parents=True)
     (library / "__init__.py").write_text(
-        "import threading, time\n(helper := threading.Thread(target=time.sleep, args=[600], daemon=True)).start()"
+        "import threading, time\n(helper := threading.Thread(target=time.sleep, args=[600], "
+        "daemon=True)).start()"
     )
     code = "import timm\ndef fit(config): return timm.helper.is_alive()"
     trials = local.write(code, trials=3, env={"PYTHONPATH": str(library.parent)}).run()
@@ -311,7 +312,8 @@ def test_a_script_with_a_config_file_and_a_file_of_metrics(local):
         config = json.load(open("config.json"))
         print("loss=-1")
         for epoch in (1, 2):
-            print(json.dumps({"loss": config["x"] + config["offset"] / epoch}), file=open("metrics.jsonl", "a"))
+            row = {"loss": config["x"] + config["offset"] / epoch}
+            print(json.dumps(row), file=open("metrics.jsonl", "a"))
     """
     trials = (
         local.write_script(script, config_file="config.json", metric_file="metrics.jsonl")
