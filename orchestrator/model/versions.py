@@ -37,7 +37,7 @@ class Versions:
             self._checked[pair] = self._checked.get(pair, True) and has_same_result(original, recheck)
 
     def ages(self) -> dict[int, int]:
-        """Return each version's age: 0 if comparable with the current one, 1 for the next group, and so on."""
+        """Return each version's age: 0 if comparable with the current one, and 1 for the next group."""
         links = [*self._declared, *(pair for pair, is_same in self._checked.items() if is_same)]
         ages: dict[int, int] = {}
         for version in reversed(self.runs):

@@ -20,6 +20,7 @@ from schuss.orchestrator.worker.working_folder import WorkingFolder
 
 # What a scheduler or a machine that shuts down sends.
 _PREEMPTIONS = (signal.SIGTERM, signal.SIGHUP)
+_SHELL_SIGNAL_BASE = 128  # which a shell, or a handler, adds to the number of the signal that ended it
 _MEMORY_SECONDS = 1.0
 _GRACE_SECONDS = 5.0  # for a trial to reach its next report when the study's time is up
 
@@ -122,6 +123,8 @@ class Attempt:
 
 def outcome_of_death(status: int, program: str = "the trial's process") -> Outcome:
     """Explain the exit status of a process that did not end as it should."""
+    if status - _SHELL_SIGNAL_BASE in _PREEMPTIONS:
+        status = _SHELL_SIGNAL_BASE - status
     if status >= 0:
         return Outcome("failed", error=f"{program} exited with status {status}")
     if -status in _PREEMPTIONS:
@@ -142,6 +145,7 @@ class Limits:
     ) -> None:
         self._task, self._time_left, self._processes = task, time_left, processes
         self._called: float | None = None
+        self._ended: float | None = None
         self._deadline = time_left.deadline
         self._next_memory_check = time.monotonic() + _MEMORY_SECONDS
         self.peak_memory = 0
@@ -150,10 +154,14 @@ class Limits:
         """Note that the trial's code has been called."""
         self._called, self._deadline = time.monotonic(), self._time_left.ends(time.time())
 
+    def stop_clock(self) -> None:
+        """Note that the trial's code has ended."""
+        self._ended = self._ended or time.monotonic()
+
     @property
     def seconds(self) -> float:
-        """The time since the trial's code was called."""
-        return time.monotonic() - self._called if self._called else 0.0
+        """The time for which the trial's code has run."""
+        return (self._ended or time.monotonic()) - self._called if self._called else 0.0
 
     @property
     def is_out_of_time(self) -> bool:

@@ -90,7 +90,7 @@ class _FunctionRunner:
         self._libraries = LibraryWatcher()
         self._trainable: Trainable | None = None
         self._baseline: process_state.Baseline | None = None
-        self._may_preload = True
+        self._may_preload = not call.reuse_process
         self._sets_variables = call.sets_variables
         sys.addaudithook(self._note_variable)
         installation.install(call.info)

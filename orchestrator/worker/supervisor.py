@@ -168,6 +168,7 @@ class Supervisor:
                 self._limits.start_clock()
                 self._outbox.announce()
             case Finished():
+                self._limits.stop_clock()
                 self._finished, self._end_by = request, time.monotonic() + _EXIT_SECONDS
         return None
 
@@ -307,9 +308,9 @@ class Supervisor:
     def _failure(self, status: int) -> Outcome:
         if not self._output or not self._call.arguments:
             return outcome_of_death(status)
-        if status > 0:
-            self._checkpoints.on_error(self._reports.has_reached_end)
         outcome = outcome_of_death(status, self._call.arguments[0])
+        if status > 0 and outcome.cause is None:
+            self._checkpoints.on_error(self._reports.has_reached_end)
         if outcome.cause is None:
             outcome.error = "\n".join([f"{outcome.error}.", *self._output.tail()])
         return outcome
