@@ -164,7 +164,7 @@ class Controller:
         if batch.start:
             self.started.add(number)
             if self._deadline is None:  # only now, since workers can take minutes to come
-                self._deadline = self._clock() + self._seconds_left
+                self._deadline = self._clock() - batch.seconds + self._seconds_left
             self._rewind(trial, "start", seconds=seconds, **vars(batch.start))
         if batch.rewind is not None:
             self._rewind(trial, "rewind", reports=batch.rewind)

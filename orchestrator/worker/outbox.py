@@ -2,6 +2,7 @@
 
 import threading
 import time
+from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import Any
 
@@ -23,6 +24,10 @@ class Outbox:
         self._has_news = False
         self._failure: BaseException | None = None
         self._position = start.reports, start.reports
+
+    def held(self) -> AbstractContextManager[Any]:
+        """Return a context in which no batch is taken, unless it is full."""
+        return self._changed
 
     def add(self, report: Report) -> None:
         """Add a report, after waiting for room in the batch."""

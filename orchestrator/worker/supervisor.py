@@ -185,11 +185,12 @@ class Supervisor:
     def _report(self, metrics: dict[str, float], source: Source, checkpoint: Path | None = None) -> bool:
         """Take metrics, and return whether they count. If the trial must stop, `ending` is then set."""
         reports, now = self._reports, time.time()
-        if not reports.add(metrics, source):
-            return False
-        if self._attempt.is_leader and not self._is_ended_by_us:
-            self._checkpoints.on_report(reports.count, now, checkpoint)
-        self._outbox.note_position(reports.count, reports.scored)
+        with self._outbox.held():  # a report must not reach the journal before its checkpoint is kept
+            if not reports.add(metrics, source):
+                return False
+            if self._attempt.is_leader and not self._is_ended_by_us:
+                self._checkpoints.on_report(reports.count, now, checkpoint)
+            self._outbox.note_position(reports.count, reports.scored)
         if not reports.ending and reports.is_at_milestone and not self._outbox.ask(Question.GO_ON):
             reports.ending = Outcome("stopped", "early stopping")
         if not reports.ending and self._limits.is_out_of_time and not reports.has_reached_end:
