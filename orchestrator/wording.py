@@ -1,4 +1,4 @@
-"""Numbers, durations and configs as people read them."""
+"""Formats numbers, durations, lists and configs for people to read."""
 
 import math
 import re
@@ -7,8 +7,10 @@ from typing import Any
 
 from schuss.common import flatten
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-_SOURCES = {
+_CONTROL_CHARACTERS = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+_SOURCE_LABELS = {
     "start": "listed under start",
     "added": "added by hand",
     "confirm": "a rerun on a fresh seed",
@@ -20,17 +22,19 @@ _SOURCES = {
 
 
 def printable(text: str) -> str:
-    """Writes out the characters with which users' text could steer a terminal."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Escape the control characters in a text, so that it cannot send commands to a terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def number(value: Any) -> str:
+    """Format a float with five significant digits, None as an empty text, and any other value with `str`."""
     if isinstance(value, float):
         return f"{value:.5g}"
     return "" if value is None else str(value)
 
 
 def duration(seconds: float) -> str:
+    """Format seconds as "4.2 s", "3 min 5 s" or "2 h 10 min"."""
     if seconds < 59.5:
         return f"{seconds:.2g} s"
     minutes, rest = divmod(round(seconds), 60)
@@ -38,30 +42,34 @@ def duration(seconds: float) -> str:
 
 
 def config_line(config: Mapping[str, Any], parameters: Collection[str]) -> str:
+    """Format the active parameters of a config as "lr=0.01 model.width=64"."""
     flat = flatten(config, parameters)
     return " ".join(f"{name}={number(flat[name])}" for name in parameters if flat.get(name) is not None)
 
 
 def one_line(text: str, width: int) -> str:
+    """Return a text as one printable line of at most `width` characters."""
     text = printable(" ".join(text.split()))
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
 def counted(count: int, noun: str) -> str:
+    """Format a count with its noun, as "1 trial" or "2,000 trials"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def listed(words: Iterable[Any]) -> str:
+    """Join one or more words as "a, b and c"."""
     *first, last = map(str, words)
     return f"{', '.join(first)} and {last}" if first else last
 
 
 def reason_line(reason: Mapping[str, Any]) -> str:
-    """Why a trial was chosen."""
+    """Describe in a few words why a trial's config was chosen."""
     if "ei" in reason:
         line = f"predicted {reason['mean']:.4g} ± {reason['spread']:.2g}, EI {reason['ei']:.2g}"
         return line + (f", {reason['feasible']:.0%} feasible" if "feasible" in reason else "")
     if "log_ratio" in reason:
         return f"l/g {math.exp(min(reason['log_ratio'], 700)):.3g}"
     source = str(reason.get("source", ""))
-    return _SOURCES.get(source, source)
+    return _SOURCE_LABELS.get(source, source)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from schuss.orchestrator.environment import variables
 from schuss.orchestrator.hooks import client
 from schuss.orchestrator.model.protocol import AskRunId
-from schuss.orchestrator.storage.files import SPOOL, SPOOL_STORE
+from schuss.orchestrator.storage.files import OFFLINE_FOLDER, OFFLINE_STORE
 from schuss.orchestrator.tracking.address import store_uri
 
 if TYPE_CHECKING:
@@ -128,10 +128,10 @@ def _ask_run_id() -> str | None:
 
 
 def _spool_uri() -> str:
-    return store_uri(Path(_trial().info.folder, SPOOL, SPOOL_STORE))
+    return store_uri(Path(_trial().info.folder, OFFLINE_FOLDER, OFFLINE_STORE))
 
 
 def _spool_run(open_store: Callable[[str], Any]) -> Any:
     from schuss.orchestrator.tracking import spool
 
-    return spool.open_run(Path(_trial().info.folder, SPOOL), open_store)
+    return spool.open_run(Path(_trial().info.folder, OFFLINE_FOLDER), open_store)

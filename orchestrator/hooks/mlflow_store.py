@@ -12,7 +12,7 @@ from mlflow.utils.async_logging.run_operations import RunOperations
 from schuss.common import flatten
 from schuss.orchestrator.hooks.client import Client
 from schuss.orchestrator.hooks.mlflow_reports import MetricReporter
-from schuss.orchestrator.storage.files import SPOOL
+from schuss.orchestrator.storage.files import OFFLINE_FOLDER
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.entries import NESTED_TAG, PARENT_TAG
 
@@ -76,7 +76,7 @@ class TrialStore:
         if parent != self.run_id and self._tags_of(parent).get(NESTED_TAG) != self.run_id:
             self.log_batch(self.run_id, tags=[*tags, *_name_tags(run_name)])
             return self._store.get_run(self.run_id)
-        marker = Path(self._info.folder, SPOOL, entries.NESTED_MARKER)
+        marker = Path(self._info.folder, OFFLINE_FOLDER, entries.NESTED_MARKER)
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.touch()
         tags = [tag for tag in tags if tag.key != PARENT_TAG and not tag.key.startswith(entries.OUR_PREFIX)]

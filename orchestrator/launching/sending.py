@@ -14,7 +14,7 @@ from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.launching.credentials import variables_for
 from schuss.orchestrator.launching.packing import pack_study
 from schuss.orchestrator.launching.place import Place
-from schuss.orchestrator.storage.storage import LASTING_ROOT
+from schuss.orchestrator.storage.storage import PERSISTENT_ROOT
 from schuss.orchestrator.storage.stored_study import open_storage
 from schuss.orchestrator.study.identity import remember
 from schuss.orchestrator.study.study_file import StudyFile
@@ -37,7 +37,7 @@ class Sender:
     def submit(self, address: str) -> RayJob:
         storage = self.study.settings.storage
         if "://" not in storage and not storage.startswith(("/", "~")):
-            storage = LASTING_ROOT.as_posix()  # Ray evicts the job's own folder
+            storage = PERSISTENT_ROOT.as_posix()  # Ray evicts the job's own folder
         api = RayApi(address)
         parcel = self._pack(storage, LARGEST_PARCEL)
         job, is_new = RayJob.submit(api, self.study.settings.name, storage, parcel, self.study.project)

@@ -18,11 +18,11 @@ from schuss.orchestrator.storage.files import (
     files_under,
     trial_key,
 )
-from schuss.orchestrator.storage.stored_study import Transfers
+from schuss.orchestrator.storage.stored_study import FileTransfers
 
 
 def download_trial(
-    history: History, files: Transfers, number: int | None, folder: Path, notify: Callable[[str], None]
+    history: History, files: FileTransfers, number: int | None, folder: Path, notify: Callable[[str], None]
 ) -> Path:
     """Copy the files of a trial, by default the best one, into a new folder.
 

@@ -1,1 +1,1 @@
-"""What a study keeps: its journal, the history that the journal tells, and its files."""
+"""Stores a study's journal and files in a folder or a bucket."""

@@ -1,4 +1,4 @@
-"""Files by key, wherever they lie: the part of a study's storage that workers and the tracker use."""
+"""Gives access to a study's files by key, such as `trials/3/output.log`, wherever they are stored."""
 
 import os
 import shutil
@@ -13,19 +13,22 @@ ARTIFACTS = "artifacts"
 CHECKPOINTS = "checkpoints"
 OUTPUTS, LARGE_OUTPUTS = "outputs", "large-outputs"  # what a trial wrote into its working folder
 LOG = "output.log"
-SPOOL, SPOOL_STORE = "mlflow", "spool.db"  # what a trial logged itself while it could not reach the tracker
+# What a trial logs to MLflow while the tracking server is unreachable.
+OFFLINE_FOLDER, OFFLINE_STORE = "mlflow", "spool.db"
 
 
 def trial_key(number: int) -> str:
+    """Return the key of a trial's folder."""
     return f"trials/{number}"
 
 
 def files_under(folder: Path) -> list[str]:
+    """Return the relative paths of all files under a local folder."""
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
-    """Give a file that never changes a second name, or a copy where the disk has no hard links."""
+    """Hard-link a file that never changes, or copy it if the disk has no hard links."""
     try:
         Path(target).hardlink_to(source)
     except OSError:
@@ -33,64 +36,79 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 
 
 class Files(Protocol):
+    """Reads and writes the files of one study. Every method raises OSError if the storage fails."""
+
     def names(self, folder: str) -> list[str]:
-        """The files under a folder at any depth, by their path from it."""
+        """Return the relative paths of all files under a folder."""
 
-    def download(self, key: str, target: Path) -> None: ...
+    def download(self, key: str, target: Path) -> None:
+        """Copy a stored file to a local path."""
 
-    def upload(self, source: Path, key: str) -> None: ...
+    def upload(self, source: Path, key: str) -> None:
+        """Copy a local file to the storage."""
 
     def copy(self, key: str, new_key: str) -> None:
         """Copy a file within the storage, without sending it again."""
 
     def delete(self, keys: list[str]) -> None:
-        """Remove files."""
+        """Delete files."""
 
     def remove(self, folder: str) -> None:
-        """Remove a folder with all that it holds."""
+        """Delete a folder with all its contents."""
 
     def download_folder(self, folder: str, target: Path) -> None:
+        """Copy a stored folder to a local one."""
         for name in self.names(folder):
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             self.download(f"{folder}/{name}", target / name)
 
     @contextmanager
     def on_disk(self, folder: str) -> Iterator[Path]:
+        """Yield a local path with the contents of a stored folder. The caller must not change them."""
         with TemporaryDirectory(prefix="schuss-") as copy:
             self.download_folder(folder, Path(copy))
             yield Path(copy)
 
 
 class LocalFiles(Files):
+    """Keeps a study's files in a folder on disk."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
     def names(self, folder: str) -> list[str]:
+        """Return the relative paths of all files under a folder."""
         return files_under(self.root / folder)
 
     def download(self, key: str, target: Path) -> None:
+        """Copy a stored file to a local path."""
         shutil.copyfile(self.root / key, target)
 
     def upload(self, source: Path, key: str) -> None:
+        """Copy a file into the storage atomically, so that no reader sees a partial file."""
         (self.root / key).parent.mkdir(parents=True, exist_ok=True)
         partial = (self.root / key).with_name(f".{uuid.uuid4().hex}")
         shutil.copyfile(source, partial)
         partial.replace(self.root / key)
 
     def copy(self, key: str, new_key: str) -> None:
+        """Copy a file within the storage, as a hard link if possible."""
         (self.root / new_key).parent.mkdir(parents=True, exist_ok=True)
         (self.root / new_key).unlink(missing_ok=True)
         link_or_copy(self.root / key, self.root / new_key)
 
     def delete(self, keys: list[str]) -> None:
+        """Delete files, and the folders that become empty."""
         for key in keys:
             (self.root / key).unlink(missing_ok=True)
-            with suppress(OSError):  # the first folder that is not empty
+            with suppress(OSError):  # raised if the folder is not empty
                 os.removedirs((self.root / key).parent)
 
     def remove(self, folder: str) -> None:
+        """Delete a folder with all its contents."""
         shutil.rmtree(self.root / folder, ignore_errors=True)
 
     @contextmanager
     def on_disk(self, folder: str) -> Iterator[Path]:
+        """Yield the stored folder itself, since it is already on disk."""
         yield self.root / folder

@@ -1,4 +1,4 @@
-"""The append-only file of JSON records that is the truth about a study."""
+"""Reads and writes the journal: the append-only file of JSON records from which a study's state is built."""
 
 import json
 import os
@@ -15,29 +15,35 @@ from schuss.orchestrator.errors import InputError, SchussError
 from schuss.orchestrator.model.trial import Record
 
 FORMAT = 2
-_READABLE_FORMATS = (1, 2)  # the second only adds events and fields
+_READABLE_FORMATS = (1, 2)  # format 2 only adds events and fields
 _SYNC_SECONDS = 0.05  # between two fsyncs, since waking their thread for every record slows the driver
 
 
 def encode(record: Record) -> bytes:
+    """Return a record as one line of JSON."""
     return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
 def decode(line: bytes) -> Any:
+    """Parse one line of the journal. Raises ValueError if it is not JSON."""
     try:
-        return from_json(line)  # four times as fast
-    except ValueError:  # it refuses the half surrogate pairs that stand for a file name's odd bytes
+        return from_json(line)  # four times as fast as json.loads
+    except ValueError:  # it rejects lone surrogates, which occur in file names that are not UTF-8
         return json.loads(line)
 
 
 class Writer(Protocol):
-    def append(self, records: Iterable[Record]) -> None: ...
+    """Appends records to a journal, on disk or in a bucket."""
 
-    def close(self) -> None: ...
+    def append(self, records: Iterable[Record]) -> None:
+        """Append records. Raises SchussError if the storage cannot be written."""
+
+    def close(self) -> None:
+        """Flush the records, and release the journal."""
 
 
 class JournalReader:
-    """Gives each whole record once, also while the journal grows."""
+    """Reads a journal incrementally, also while another process appends to it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -45,6 +51,11 @@ class JournalReader:
         self._lines = 0
 
     def read(self) -> Iterator[Record]:
+        """Yield the complete records that were added since the last call.
+
+        Raises:
+            InputError: If a record before the last one is damaged, or the journal's format is unknown.
+        """
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(self.offset)
             for line in file:
@@ -56,7 +67,7 @@ class JournalReader:
                     if not file.peek(1):  # a power cut can leave garbage at the end
                         return
                     raise InputError(
-                        f"{self.path}:{self._lines + 1}: this record is damaged; mend or remove the line"
+                        f"{self.path}:{self._lines + 1}: this record is damaged; repair or remove the line"
                     ) from None
                 if not self._lines and record.get("format") not in _READABLE_FORMATS:
                     raise InputError(
@@ -69,7 +80,10 @@ class JournalReader:
 
 
 class JournalWriter:
-    """Appends records. They survive the process at once, and the machine a moment later."""
+    """Appends records to a journal on disk, after dropping whatever follows its `intact_bytes`.
+
+    A record survives a crash of the process at once, and a crash of the machine after the next fsync.
+    """
 
     def __init__(self, path: Path, intact_bytes: int) -> None:
         self._path = path
@@ -80,10 +94,11 @@ class JournalWriter:
         self._closing = False
         self._unsynced = threading.Event()
         # A slow disk's fsync would otherwise stall every trial.
-        self._syncer = threading.Thread(target=self._keep_synced, daemon=True)
+        self._syncer = threading.Thread(target=self._fsync_loop, daemon=True)
         self._syncer.start()
 
     def append(self, records: Iterable[Record]) -> None:
+        """Append records. Raises SchussError if the disk is full or fails."""
         data = b"".join(map(encode, records))
         written = 0
         while written < len(data) and not self._failure:
@@ -94,17 +109,18 @@ class JournalWriter:
                 with suppress(OSError):  # the next writer drops a torn record anyway
                     self._file.truncate(self._size + data.rfind(b"\n", 0, written) + 1)
         if self._failure:
-            raise disk_failure(self._failure, self._path)
+            raise disk_error(self._failure, self._path)
         self._size += written
         self._unsynced.set()
 
     def close(self) -> None:
+        """Flush the records to the disk, and close the file."""
         self._closing = True
         self._unsynced.set()
         self._syncer.join()
         self._file.close()
 
-    def _keep_synced(self) -> None:
+    def _fsync_loop(self) -> None:
         is_last = False
         while not is_last:
             self._unsynced.wait()
@@ -117,8 +133,9 @@ class JournalWriter:
             time.sleep(0 if self._closing else _SYNC_SECONDS)
 
 
-def disk_failure(error: OSError, path: Path) -> SchussError:
+def disk_error(error: OSError, path: Path) -> SchussError:
+    """Return the error that tells the user that a path cannot be written, and how to resume."""
     return SchussError(
-        f"cannot write to {path}: {error.strerror}. All that was recorded is intact; "
-        "when the disk has room and can be written, the same command goes on."
+        f"cannot write to {path}: {error.strerror}. Everything recorded so far is intact. "
+        "When the disk has room and can be written, run the same command again to resume."
     )

@@ -1,4 +1,4 @@
-"""Where a study is kept, and the right to write to it."""
+"""Locates a study in its storage folder, locks it, and records its events."""
 
 import time
 import uuid
@@ -21,26 +21,26 @@ from schuss.orchestrator.storage.journal import (
     JournalWriter,
     Record,
     Writer,
-    disk_failure,
+    disk_error,
 )
 
-LASTING_ROOT = Path("~/.schuss")
+PERSISTENT_ROOT = Path("~/.schuss")
 _OWNERS = "owners"
 
 
 class NoSuchStudy(InputError):
-    """Nothing is stored under this name."""
+    """Raised when no study is stored under the given name."""
 
 
-def folder_of(location: str, study_folder: Path) -> Path:
+def resolve_folder(location: str, study_folder: Path) -> Path:
     """Return the folder that a study's `storage` names."""
     root = (study_folder / Path(location).expanduser()).resolve()
     # Ray evicts a job's folder, and makes a new one whenever the code changes.
-    return LASTING_ROOT.expanduser() if "working_dir_files" in root.parts else root
+    return PERSISTENT_ROOT.expanduser() if "working_dir_files" in root.parts else root
 
 
 class Recorder:
-    """Writes each event to the journal, and only then to the history."""
+    """Writes each event to the journal, and then applies it to `history`."""
 
     def __init__(self, storage: "Storage") -> None:
         self.storage, reader = storage, storage.reader()
@@ -52,16 +52,23 @@ class Recorder:
             self.record("study", format=FORMAT, id=uuid.uuid4().hex)
 
     def record(self, event: str, **fields: Any) -> Trial | None:
+        """Record an event at the present time, and return the trial that it changed, if any."""
         record = {"event": event, "time": round(time.time(), 3), **fields}
         self._writer.append([record])
         return self.history.apply(record)
 
     def close(self) -> None:
+        """Flush and close the journal."""
         self._writer.close()
 
 
 class Storage:
-    """One study in a folder that may hold several, beside the embedded MLflow store."""
+    """Keeps one study in a folder on disk.
+
+    Args:
+        root: The storage folder. It may hold several studies, and the embedded MLflow store.
+        name: The study's name.
+    """
 
     def __init__(self, root: Path, name: str) -> None:
         self.root, self.name = root, name
@@ -73,49 +80,57 @@ class Storage:
         self._lock_path = root / "locks" / name
 
     def owners(self) -> list[str]:
-        """Return the ids of the project that this study belongs to. A study without any is anyone's."""
+        """Return the ids of the project that owns this study. If there are none, any project may use it."""
         try:
             return self.files.names(_OWNERS)
         except OSError as error:
             raise InputError(f"{self.address} cannot be reached: {error.strerror or error}") from None
 
     def claim(self) -> None:
-        """Note that the study belongs to the project that opened it. Needs the lock."""
+        """Record the project that opened the study as its owner. The caller must hold the lock."""
         if self.project is None or str(self.project) in (owners := self.owners()):
             return
         if owners and not self.project.matches(owners):
-            raise self.taken()
+            raise self.in_use_error()
         with NamedTemporaryFile() as empty:
             self.files.upload(Path(empty.name), f"{_OWNERS}/{self.project}")
         if earlier := [f"{_OWNERS}/{owner}" for owner in owners if owner.startswith(self.project.origin)]:
             self.files.delete(earlier)
 
     def exists(self) -> bool:
+        """Return whether the study has a journal."""
         return self.journal.exists()
 
     def require(self) -> None:
+        """Raise NoSuchStudy if the study has no journal."""
         if not self.exists():
             raise NoSuchStudy(f"{self.name} has not run yet: there is no journal in {self.address}")
 
     def reader(self) -> JournalReader:
+        """Return a reader that starts at the journal's first record."""
         return JournalReader(self.journal)
 
     def records(self) -> Iterator[Record]:
+        """Return an iterator over the journal's records."""
         return self.reader().read()
 
     def open_journal(self, intact_bytes: int) -> Writer:
+        """Return a writer that appends after the first `intact_bytes` of the journal."""
         return JournalWriter(self.journal, intact_bytes)
 
-    def taken(self) -> InputError:
+    def in_use_error(self) -> InputError:
+        """Return the error which says that another process runs the study."""
         return InputError(f"the study in {self.address} is being run by another process")
 
     def read(self, keep_reports: bool = False) -> History:
+        """Return the study's history. With `keep_reports`, each trial keeps its `reports` records."""
         history = History(keep_reports)
         for record in self.records():
             history.apply(record)
         return history
 
     def is_in_use(self) -> bool:
+        """Return whether a process holds the study's lock."""
         try:
             with FileLock(self._lock_path, timeout=0):
                 return False
@@ -126,7 +141,10 @@ class Storage:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system frees the lock of a process that dies, so there is no stale one to clear."""
+        """Hold the study's lock, or raise InputError if another process has it.
+
+        The operating system releases the lock when a process dies, so a lock is never stale.
+        """
         lock = FileLock(self._lock_path, timeout=2)  # long enough for a reader's probe
         try:
             if not self.root.exists():
@@ -134,9 +152,9 @@ class Storage:
                 (self.root / ".gitignore").write_text("*\n")
             lock.acquire()
         except Timeout:
-            raise self.taken() from None
+            raise self.in_use_error() from None
         except OSError as error:
-            raise disk_failure(error, self.root) from None
+            raise disk_error(error, self.root) from None
         try:
             yield
         finally:
@@ -144,22 +162,22 @@ class Storage:
 
     @contextmanager
     def recording(self) -> Iterator[Recorder]:
-        """Needs the lock."""
+        """Yield a recorder for the study, and create the study if it is new. The caller must hold the lock."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             recorder = Recorder(self)
         except OSError as error:
-            raise disk_failure(error, self.folder) from None
+            raise disk_error(error, self.folder) from None
         try:
             yield recorder
         finally:
             recorder.close()
 
     def set_aside(self) -> str:
-        """Renames the stored study, whole, and returns its new name. Needs the lock."""
-        name = self._name_aside()
+        """Rename the stored study, and return its new name. The caller must hold the lock."""
+        name = self._backup_name()
         self.folder.rename(self.folder.with_name(name))
         return name
 
-    def _name_aside(self) -> str:
+    def _backup_name(self) -> str:
         return f"{self.name}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"

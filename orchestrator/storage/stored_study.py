@@ -1,4 +1,4 @@
-"""Opens the storage that a study file names, and reads the study that lies there."""
+"""Opens the storage that a study file names, and reads the study in it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,25 +7,27 @@ from typing import Protocol
 
 from schuss.cluster.project_id import ProjectId
 from schuss.orchestrator.model.history import History
-from schuss.orchestrator.storage.storage import NoSuchStudy, Storage, folder_of
+from schuss.orchestrator.storage.storage import NoSuchStudy, Storage, resolve_folder
 from schuss.orchestrator.study.study_file import StudyFile
 
 
-class Transfers(Protocol):
-    """The part of `Files` that also works on a cluster whose storage is out of reach."""
+class FileTransfers(Protocol):
+    """Copies files to and from a storage. Unlike `Files`, it also works through a job on a cluster."""
 
-    def download_folder(self, folder: str, target: Path) -> None: ...
+    def download_folder(self, folder: str, target: Path) -> None:
+        """Copy a stored folder to a local one."""
 
-    def upload(self, source: Path, key: str) -> None: ...
+    def upload(self, source: Path, key: str) -> None:
+        """Copy a local file to the storage."""
 
 
 @dataclass(frozen=True)
 class StoredStudy:
-    """A study that has run, opened for reading: its history and the files that belong to that history."""
+    """Holds the history and the files of a study that has run, for reading."""
 
     history: History
-    files: Transfers
-    address: str  # of its folder, as the user would look for it
+    files: FileTransfers
+    address: str  # the path or URL of the study's folder
     is_running: Callable[[], bool]
     is_on_cluster: bool = False
 
@@ -42,9 +44,9 @@ class StoredStudy:
 
 
 def storage_of(study: StudyFile) -> Storage:
-    """Open the storage of a study file. A study that another project has under its name is left alone."""
+    """Open the storage of a study file. Another project's study of the same name is never opened."""
     location = study.settings.storage
-    is_private = "://" not in location and folder_of(location, study.folder).is_relative_to(study.folder)
+    is_private = "://" not in location and resolve_folder(location, study.folder).is_relative_to(study.folder)
     project = study.sent_from or (None if is_private else study.project)
     return open_storage(location, study.settings.name, study.folder, project)
 
@@ -69,7 +71,7 @@ def open_storage(location: str, name: str, study_folder: Path, project: ProjectI
 
 def _open(location: str, name: str, study_folder: Path) -> Storage:
     if "://" not in location:
-        return Storage(folder_of(location, study_folder), name)
+        return Storage(resolve_folder(location, study_folder), name)
     from schuss.orchestrator.storage.bucket import BucketStorage
 
     return BucketStorage(location, name)

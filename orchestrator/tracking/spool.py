@@ -13,7 +13,7 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, ViewType
 
-from schuss.orchestrator.storage.files import SPOOL, SPOOL_STORE
+from schuss.orchestrator.storage.files import OFFLINE_FOLDER, OFFLINE_STORE
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.address import store_uri
 from schuss.orchestrator.tracking.connection import create_store, search
@@ -24,32 +24,34 @@ _ORIGIN_TAG = "spooled_run_id"  # so that passing a nested run on twice makes on
 
 def open_run(spool: Path, open_store: Callable[[str], Any]) -> Run:
     """Return the run that stands in for the trial's. The first of the trial's processes creates it."""
-    file = spool / SPOOL_STORE
+    file = spool / OFFLINE_STORE
     with FileLock(spool / "locks" / "run"):
         create_store(file)
         with closing(sqlite3.connect(file)) as database:
             database.execute("PRAGMA journal_mode=DELETE")  # the file alone must be whole, as it is copied
         store = open_store(store_uri(file))
-        found = store.get_experiment_by_name(SPOOL)
-        experiment = found.experiment_id if found else store.create_experiment(SPOOL, str(spool / "files"))
-        first = store.search_runs([experiment], f"attributes.run_name = '{SPOOL}'", ViewType.ALL)
+        found = store.get_experiment_by_name(OFFLINE_FOLDER)
+        experiment = (
+            found.experiment_id if found else store.create_experiment(OFFLINE_FOLDER, str(spool / "files"))
+        )
+        first = store.search_runs([experiment], f"attributes.run_name = '{OFFLINE_FOLDER}'", ViewType.ALL)
         if own := [run for run in first if PARENT_TAG not in run.data.tags]:
             return own[0]
-        return store.create_run(experiment, "", entries.milliseconds(time.time()), [], SPOOL)
+        return store.create_run(experiment, "", entries.milliseconds(time.time()), [], OFFLINE_FOLDER)
 
 
 def pass_on(spool: Path, client: MlflowClient, run_id: str) -> None:
     """Copy an ended trial's spool to its run, and end its nested runs. Doing so twice changes nothing."""
-    if not (spool / SPOOL_STORE).exists() and not (spool / NESTED_MARKER).exists():
+    if not (spool / OFFLINE_STORE).exists() and not (spool / NESTED_MARKER).exists():
         return
     experiment = client.get_run(run_id).info.experiment_id
     nested = f"tags.`{NESTED_TAG}` = '{run_id}'"
-    if (spool / SPOOL_STORE).exists():
+    if (spool / OFFLINE_STORE).exists():
         copies = list(search(client, experiment, nested, ViewType.ALL))
         with TemporaryDirectory(prefix="schuss-") as folder:
-            for file in spool.glob(f"{SPOOL_STORE}*"):  # with the journal of a write that was cut off
+            for file in spool.glob(f"{OFFLINE_STORE}*"):  # with the journal of a write that was cut off
                 shutil.copy(file, folder)
-            source = MlflowClient(store_uri(Path(folder, SPOOL_STORE)))
+            source = MlflowClient(store_uri(Path(folder, OFFLINE_STORE)))
             _Transfer(spool, source, client, run_id, experiment, copies).run()
     for run in list(search(client, experiment, f"{nested} and attributes.status = 'RUNNING'")):
         client.set_terminated(run.info.run_id, "KILLED")
@@ -74,7 +76,7 @@ class _Transfer:
         self._runs: dict[str, Run] = {}
 
     def run(self) -> None:
-        if (found := self._source.get_experiment_by_name(SPOOL)) is None:
+        if (found := self._source.get_experiment_by_name(OFFLINE_FOLDER)) is None:
             return
         self._runs = {run.info.run_id: run for run in search(self._source, found.experiment_id, "")}
         for run in self._runs.values():

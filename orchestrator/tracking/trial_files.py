@@ -12,7 +12,15 @@ from mlflow.exceptions import MlflowException
 from requests import HTTPError
 
 from schuss.orchestrator.model.trial import Trial
-from schuss.orchestrator.storage.files import ARTIFACTS, LOG, OUTPUTS, SPOOL, Files, files_under, trial_key
+from schuss.orchestrator.storage.files import (
+    ARTIFACTS,
+    LOG,
+    OFFLINE_FOLDER,
+    OUTPUTS,
+    Files,
+    files_under,
+    trial_key,
+)
 from schuss.orchestrator.tracking import spool
 
 _REFUSED = re.compile(r"[#\\\x00-\x1f\ud800-\udfff]|%(?=[0-9a-fA-F]{2})")
@@ -21,7 +29,7 @@ _FINAL_STATUSES = (400, 413, 414)
 
 def send_files(client: MlflowClient, run_id: str, trial: Trial, files: Files) -> None:
     folder = trial_key(trial.number)
-    with files.on_disk(f"{folder}/{SPOOL}") as own:
+    with files.on_disk(f"{folder}/{OFFLINE_FOLDER}") as own:
         spool.pass_on(own, client, run_id)
     with TemporaryDirectory(prefix="schuss-") as ours:
         Path(ours, "config.json").write_text(json.dumps(trial.config, indent=2) + "\n")

@@ -15,8 +15,8 @@ from schuss.orchestrator.storage.files import (
     CHECKPOINTS,
     LARGE_OUTPUTS,
     LOG,
+    OFFLINE_FOLDER,
     OUTPUTS,
-    SPOOL,
     Files,
     link_or_copy,
 )
@@ -193,7 +193,7 @@ class MirroredFolder(TrialFolder):
             self.publish()
 
     def publish(self) -> None:
-        stamps = self._stamps(self.path, [ARTIFACTS, OUTPUTS, LARGE_OUTPUTS, SPOOL])
+        stamps = self._stamps(self.path, [ARTIFACTS, OUTPUTS, LARGE_OUTPUTS, OFFLINE_FOLDER])
         with suppress(FileNotFoundError):
             stamps[LOG] = Stamp.of(self.log.stat())
         for name, stamp in stamps.items():
