@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 from schuss.orchestrator.launching.reading import find
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
-from schuss.orchestrator.review import downloading, selection, tables, winner
+from schuss.orchestrator.review import tables
+from schuss.orchestrator.review.best import best_as_row, download_trial
 from schuss.orchestrator.storage.stored_study import StoredStudy
 from schuss.orchestrator.study.study_file import StudyFile
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from schuss.orchestrator.review.advice import Advice
-    from schuss.orchestrator.review.findings import Findings
+    from schuss.orchestrator.review.analysis import Analysis
 
 
 class Study:
@@ -46,7 +47,7 @@ class Study:
     ) -> "pd.DataFrame":
         """What `schuss trials --csv` prints: parameters under `config.`, and results under `metrics.`."""
         history = self._find().history
-        return _frame(history, selection.select(history, [where] if where else [], sort, limit))
+        return _frame(history, tables.select(history, [where] if where else [], sort, limit))
 
     def front(self) -> "pd.DataFrame":
         """The trials that no other beats in every objective."""
@@ -57,7 +58,7 @@ class Study:
         """Each parameter's `share` of the metric's variance, with a 90% interval from `low` to `high`."""
         import pandas as pd
 
-        found = self._findings().importances
+        found = self._analysis().importances
         rows = [asdict(each) for each in found.values()]
         return pd.DataFrame(rows, pd.Index(found, name="parameter"), ["share", "low", "high"])
 
@@ -65,13 +66,13 @@ class Study:
         """What to change. Each prints as a few sentences."""
         from schuss.orchestrator.review.advice import advise
 
-        return advise(self._findings())
+        return advise(self._analysis())
 
     def figures(self) -> dict[str, "Figure"]:
         """The report's pictures by name, as far as the study has the data for them."""
-        from schuss.orchestrator.review.figures import pictures
+        from schuss.orchestrator.review.report import pictures
 
-        return {picture.name: picture.figure for picture in pictures(self._findings())}
+        return {picture.name: picture.figure for picture in pictures(self._analysis())}
 
     def report(self, output: str | PathLike[str] | None = None) -> Path:
         """Writes what `schuss report` writes, and returns its path."""
@@ -89,20 +90,20 @@ class Study:
             else find(self._file, logging.getLogger("schuss").warning)
         )
 
-    def _findings(self) -> "Findings":
-        from schuss.orchestrator.review.findings import Findings
+    def _analysis(self) -> "Analysis":
+        from schuss.orchestrator.review.analysis import Analysis
 
-        return Findings(self._find().history)
+        return Analysis(self._find().history)
 
     def best(self) -> dict[str, Any]:
         """What `schuss best --json` prints."""
         found = self._find()
-        return winner.best_as_row(found.history, found.address)
+        return best_as_row(found.history, found.address)
 
     def download(self, folder: str | PathLike[str], trial: int | None = None) -> Path:
         """Copies a trial's artifacts, by default the best one's, to a new folder, and returns that."""
         found = self._find()
-        return downloading.download_trial(
+        return download_trial(
             found.history, found.files, trial, Path(folder), logging.getLogger("schuss").warning
         )
 

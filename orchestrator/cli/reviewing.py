@@ -38,12 +38,12 @@ def trials(
     limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the first N.")] = None,
 ) -> None:
     """List every trial, also while the study runs."""
-    from schuss.orchestrator.review import selection, tables
+    from schuss.orchestrator.review import tables
 
     if as_json and as_csv:
         raise InputError("give --json or --csv, not both")
     history = _find(file, overrides).history
-    chosen = selection.select(history, where or (), sort, limit)
+    chosen = tables.select(history, where or (), sort, limit)
     if as_json:
         print(tables.as_json([tables.row_of(trial) for trial in chosen]))
     elif as_csv:
@@ -63,17 +63,14 @@ def best(
     ] = None,
 ) -> None:
     """Show the best trial, with its config ready to reuse."""
-    from schuss.orchestrator.review import downloading, tables, winner
+    from schuss.orchestrator.review.best import best_as_row, best_as_text, download_trial
+    from schuss.orchestrator.review.tables import as_json as to_json
 
     found = _find(file, overrides)
     history, address = found.history, found.address
-    print(
-        tables.as_json(winner.best_as_row(history, address))
-        if as_json
-        else winner.best_as_text(history, address)
-    )
+    print(to_json(best_as_row(history, address)) if as_json else best_as_text(history, address))
     if download:
-        downloading.download_trial(history, found.files, None, download, say)
+        download_trial(history, found.files, None, download, say)
 
 
 @app.command()
@@ -84,7 +81,7 @@ def download(
     trial: Annotated[int | None, typer.Option(min=0, metavar="N", help="Default: the best trial.")] = None,
 ) -> None:
     """Copy a trial's checkpoint, artifacts and other files to a new folder."""
-    from schuss.orchestrator.review.downloading import download_trial
+    from schuss.orchestrator.review.best import download_trial
 
     found = _find(file, overrides)
     print(download_trial(found.history, found.files, trial, folder, say))

@@ -24,7 +24,7 @@ def run(
 ) -> None:
     """Run a study. The same command resumes it, and a larger budget extends it."""
     from schuss.orchestrator.execution.run import run_study
-    from schuss.orchestrator.review.winner import best_as_text
+    from schuss.orchestrator.review.best import best_as_text
     from schuss.orchestrator.tracking.target import Target
 
     study = load(file, overrides)

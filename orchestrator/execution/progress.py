@@ -11,7 +11,7 @@ from rich.text import Text
 
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
-from schuss.orchestrator.review.caveats import caveats, position
+from schuss.orchestrator.review.summary import caveats, position
 from schuss.orchestrator.wording import config_line, duration, number, printable
 
 _REDRAW_SECONDS = 0.5

@@ -11,7 +11,7 @@ from schuss.orchestrator.errors import Interrupted, SchussError
 from schuss.orchestrator.execution.progress import Progress
 from schuss.orchestrator.execution.ray_session import ray_session
 from schuss.orchestrator.execution.run_start import resumed
-from schuss.orchestrator.review.winner import best_trial
+from schuss.orchestrator.review.best import best_trial
 from schuss.orchestrator.storage import added_configs
 from schuss.orchestrator.storage.storage import Recorder
 from schuss.orchestrator.storage.stored_study import StoredStudy

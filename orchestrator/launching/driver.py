@@ -22,7 +22,7 @@ _FRESH_STARTS = "fresh-starts"
 
 def run(orders: dict[str, Any], text: bytes) -> None:
     from schuss.orchestrator.execution.run import run_study
-    from schuss.orchestrator.review.winner import best_as_text
+    from schuss.orchestrator.review.best import best_as_text
     from schuss.orchestrator.study.study_file import StudyFile
 
     Path(STUDY_FOLDER).mkdir(exist_ok=True)

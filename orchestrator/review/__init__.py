@@ -1,1 +1,1 @@
-"""What a study found: tables, pictures and advice, all read from the journal."""
+"""Presents a study's results as tables, pictures and advice. It only reads the journal."""

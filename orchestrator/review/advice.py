@@ -1,4 +1,4 @@
-"""What to change in a study, said only where its trials give grounds."""
+"""Suggests changes to a study, but only those that its trials clearly support."""
 
 import math
 import re
@@ -10,81 +10,99 @@ from dataclasses import dataclass
 import numpy as np
 
 from schuss.common import flatten
-from schuss.orchestrator.review.divergence import judged
-from schuss.orchestrator.review.findings import Findings
-from schuss.orchestrator.review.noise import noise_of
+from schuss.orchestrator.review.analysis import Analysis, divergence_mask, estimate_noise
 from schuss.orchestrator.wording import counted, listed, number, one_line
 from schuss.searchers.features import Features
 from schuss.searchers.parameters import Array, Float, Int, MomentumFloat
 
-_EDGE, _INSIDE = 0.1, 0.25  # shares of a range
-_SURE = 0.95
+_EDGE, _INSIDE = 0.1, 0.25  # fractions of a range
+_MIN_CONFIDENCE = 0.95
 _DRAWS = 200
-_LEAST_TRIALS = 20  # for any advice that rests on the model
-_LEAST_DIVERGED = 4
+_MIN_TRIALS = 20  # for any advice that rests on the model
+_MIN_DIVERGED = 4
 
 
 @dataclass(frozen=True)
 class Advice:
+    """Describes one suggested change. `str(advice)` gives it as a few sentences.
+
+    Attributes:
+        kind: One of "bound", "noise", "tie", "improving", "converged", "no effect", "diverges" and
+            "failures".
+        headline: What to do or to know, in one sentence.
+        explanation: What in the trials supports it.
+        parameter: The parameter that it is about, if any.
+        setting: The override that applies it, as `--set` takes it, if there is one.
+    """
+
     kind: str
     headline: str
-    grounds: str
+    explanation: str
     parameter: str | None = None
-    setting: str | None = None  # that follows it, as `--set` takes it
+    setting: str | None = None
+
+    @property
+    def grounds(self) -> str:
+        """Return `explanation`. Code that was written for earlier releases reads it under this name."""
+        return self.explanation
 
     @property
     def option(self) -> str:
+        """Return the command-line option that applies the advice, or an empty text."""
         return f"--set {shlex.quote(self.setting)}" if self.setting else ""
 
     def __str__(self) -> str:
-        return f"{self.headline} {self.grounds} {self.option}".rstrip()
+        return f"{self.headline} {self.explanation} {self.option}".rstrip()
 
 
-def advise(findings: Findings) -> list[Advice]:
-    """The most useful first."""
-    faults = [*_failures(findings), *_divergence(findings)]
-    if findings.best is None or findings.best not in findings.trials:
-        return faults
-    if len(findings.history.objectives) > 1:  # the model knows only the first
-        return [_converged("the hypervolume of the front")] * findings.has_converged + faults
-    noise = noise_of(findings)
-    luck = list(_luck(findings, noise))
-    if len(findings.trials) < _LEAST_TRIALS or not findings.is_predictable:
-        return [*luck, *faults]
-    bounds = list(_bounds(findings, noise))
-    budget = [] if bounds else _budget(findings, noise)
-    return [*bounds, *luck, *budget, *_idle_parameters(findings, noise), *faults]
+def advise(analysis: Analysis) -> list[Advice]:
+    """Return all advice that applies to a study, the most useful first."""
+    problems = [*_failure_advice(analysis), *_divergence_advice(analysis)]
+    if analysis.best is None or analysis.best not in analysis.trials:
+        return problems
+    if len(analysis.history.objectives) > 1:  # the model covers only the first objective
+        return [_converged_advice("the hypervolume of the front")] * analysis.has_converged + problems
+    noise = estimate_noise(analysis)
+    about_noise = list(_noise_advice(analysis, noise))
+    if len(analysis.trials) < _MIN_TRIALS or not analysis.is_predictable:
+        return [*about_noise, *problems]
+    bounds = list(_range_advice(analysis, noise))
+    budget = [] if bounds else _budget_advice(analysis, noise)
+    return [*bounds, *about_noise, *budget, *_no_effect_advice(analysis, noise), *problems]
 
 
-def _slight(findings: Findings) -> float:
-    """A difference that nobody would miss: a tenth of the way from the best to a good random config."""
-    return float(np.quantile(findings.typical_losses, 0.25) - findings.losses.min()) / 10
+def _negligible_difference(analysis: Analysis) -> float:
+    """Return a tenth of the difference between the best loss and that of a good random config."""
+    return float(np.quantile(analysis.typical_losses, 0.25) - analysis.losses.min()) / 10
 
 
-def _bounds(findings: Findings, noise: float) -> Iterator[Advice]:
-    assert findings.best
-    config = flatten(findings.best.config, findings.space.parameters)
-    for name in findings.varied:
-        kind, column = findings.space.parameters[name], findings.space.columns[name]
-        unit = findings.points[findings.order[0], column]
+def _range_advice(analysis: Analysis, noise: float) -> Iterator[Advice]:
+    """Advise widening each range whose best value is at a bound, if values improve towards that bound."""
+    assert analysis.best
+    config = flatten(analysis.best.config, analysis.space.parameters)
+    for name in analysis.varied_parameters:
+        kind, column = analysis.space.parameters[name], analysis.space.columns[name]
+        unit = analysis.points[analysis.order[0], column]
         if not isinstance(kind, Float) or math.isnan(unit):
             continue
         side = "high" if unit > 0.5 else "low"
         edge = kind.snap(np.array([float(side == "high")]))[0]
-        wider = _wider(kind, side)
+        wider = _wider_bound(kind, side)
         if abs(unit - edge) > _EDGE or wider is None:
             continue
         # On a ridge, such as that of a learning rate and its momentum, trials further in do as well.
-        is_inside = np.abs(findings.points[:, column] - edge) > 1.5 * _EDGE
-        rivals = findings.losses[is_inside & findings.is_feasible & (findings.states == "completed")]
-        if rivals.min(initial=np.inf) - findings.losses[findings.order[0]] <= max(
-            _slight(findings) / 2, noise
+        is_inside = np.abs(analysis.points[:, column] - edge) > 1.5 * _EDGE
+        rivals = analysis.losses[is_inside & analysis.is_feasible & (analysis.states == "completed")]
+        if rivals.min(initial=np.inf) - analysis.losses[analysis.order[0]] <= max(
+            _negligible_difference(analysis) / 2, noise
         ):
             continue
         inward = np.copysign(np.maximum([_EDGE, _INSIDE], 1 / kind.count), 0.5 - edge)
-        drawn = _best_drawn(findings, name, edge + np.append(0, inward))
-        near, far = (drawn[:, 1:] - drawn[:, :1]).T
-        is_clear = (far > 0).mean() >= _SURE and np.median(far) > max(_slight(findings) / 2, noise)
+        samples = _sample_best_losses(analysis, name, edge + np.append(0, inward))
+        near, far = (samples[:, 1:] - samples[:, :1]).T
+        is_clear = (far > 0).mean() >= _MIN_CONFIDENCE and np.median(far) > max(
+            _negligible_difference(analysis) / 2, noise
+        )
         if is_clear and (near > 0).mean() >= 0.8:
             yield Advice(
                 "bound",
@@ -96,19 +114,24 @@ def _bounds(findings: Findings, noise: float) -> Iterator[Advice]:
             )
 
 
-def _best_drawn(findings: Findings, name: str, units: Array) -> Array:
-    """Drawn losses at these units. A learning rate and its momentum each get the best of the other."""
-    assert findings.overall
+def _sample_best_losses(analysis: Analysis, name: str, units: Array) -> Array:
+    """Sample the losses at these units of a parameter.
+
+    A learning rate is taken with its best momentum, and a momentum with its best learning rate.
+    """
+    assert analysis.global_model
     varied = {name: units}
-    for partner in [other for pair in findings.planes if name in pair for other in pair if other != name][:1]:
+    for partner in [
+        other for pair in analysis.lr_momentum_pairs if name in pair for other in pair if other != name
+    ][:1]:
         grid = np.meshgrid(units, np.linspace(0, 1, 33), indexing="ij")
         varied = {name: grid[0].ravel(), partner: grid[1].ravel()}
-    drawn = findings.overall.draws(findings.around_best(varied), _DRAWS)
-    return drawn.reshape(_DRAWS, len(units), -1).min(axis=2)
+    samples = analysis.global_model.draws(analysis.around_best(varied), _DRAWS)
+    return samples.reshape(_DRAWS, len(units), -1).min(axis=2)
 
 
-def _wider(kind: Float, side: str) -> float | None:
-    """A round bound further out, or None where the bound looks like a natural limit."""
+def _wider_bound(kind: Float, side: str) -> float | None:
+    """Return a round bound further out, or None if the present one looks like a natural limit."""
     bound, outward = getattr(kind, side), 1 if side == "high" else -1
     if bound == 0 or (side == "low" and isinstance(kind, Int) and bound == 1):
         return None
@@ -127,8 +150,9 @@ def _wider(kind: Float, side: str) -> float | None:
     return wider if (wider - bound) * outward > 0 else None
 
 
-def _luck(findings: Findings, noise: float) -> Iterator[Advice]:
-    history, metric = findings.history, findings.history.settings.metric
+def _noise_advice(analysis: Analysis, noise: float) -> Iterator[Advice]:
+    """Say so if the top trials tie, or differ by less than the noise."""
+    history, metric = analysis.history, analysis.history.settings.metric
     if confirmed := [each for each in history.confirmations() if each.interval]:
         first, *others = confirmed
         gaps = [
@@ -139,8 +163,8 @@ def _luck(findings: Findings, noise: float) -> Iterator[Advice]:
             yield Advice(
                 "noise",
                 f"Trials {listed([first.trial.number, *rivals])} are about equally good.",
-                f"Their means on fresh seeds differ by less than the noise: one config's reruns "
-                f"scatter by {noise:.2g}. Take the cheapest, or confirm on more seeds.",
+                f"Their means on fresh seeds differ by less than the noise: the reruns of one config "
+                f"vary by {noise:.2g}. Take the cheapest, or confirm on more seeds.",
             )
         return
     ranked = [trial for trial in history.contenders() if trial.state == "completed" or trial is history.best]
@@ -150,8 +174,8 @@ def _luck(findings: Findings, noise: float) -> Iterator[Advice]:
         yield Advice(
             "noise",
             f"The top {close} trials differ by less than the noise.",
-            f"Nearly equal configs scatter by about {noise:.2g} in {metric}, so trial "
-            f"{ranked[0].number} may lead by luck, and its value is likely to flatter it. "
+            f"Nearly equal configs vary by about {noise:.2g} in {metric}, so trial "
+            f"{ranked[0].number} may lead by chance, and its value is probably too optimistic. "
             "Rerun the top few on fresh seeds.",
             setting=None if history.settings.confirm else "confirm=true",
         )
@@ -159,92 +183,97 @@ def _luck(findings: Findings, noise: float) -> Iterator[Advice]:
         yield Advice("tie", f"{ties} trials tie for the best {metric}.", "The earliest is shown as the best.")
 
 
-def _budget(findings: Findings, noise: float) -> Iterator[Advice]:
-    history, model, losses = findings.history, findings.model, findings.losses
+def _budget_advice(analysis: Analysis, noise: float) -> Iterator[Advice]:
+    """Say whether more trials are likely to help, if the trials show it."""
+    history, model, losses = analysis.history, analysis.surrogate, analysis.losses
     assert model
-    feasible = np.where(findings.is_feasible, losses, np.inf)
+    feasible = np.where(analysis.is_feasible, losses, np.inf)
     recent = len(losses) // 4
     gain = float(feasible[:-recent].min() - feasible.min())
-    if findings.has_converged:
-        rng, best = np.random.default_rng(0), findings.points[findings.order[:8]].repeat(32, axis=0)
-        nearby = findings.space.snap(Features(findings.space).mutate(best, 0.1, rng))
-        candidates = np.vstack([best[:1], nearby, findings.space.draw(rng, 256)])
-        drawn = model.to_loss(model.draws(candidates, _DRAWS, rng))
-        hope = float(np.maximum(drawn[:, :1] - drawn, 0).mean(axis=0).max())
-        if not findings.is_feasible.all() or hope < max(_slight(findings) / 5, noise):
-            yield _converged("what the earlier half gained")
-    elif history.stop and math.inf > gain > max(_slight(findings), 2 * noise):
+    if analysis.has_converged:
+        rng, best = np.random.default_rng(0), analysis.points[analysis.order[:8]].repeat(32, axis=0)
+        nearby = analysis.space.snap(Features(analysis.space).mutate(best, 0.1, rng))
+        candidates = np.vstack([best[:1], nearby, analysis.space.draw(rng, 256)])
+        samples = model.to_loss(model.draws(candidates, _DRAWS, rng))
+        expected_gain = float(np.maximum(samples[:, :1] - samples, 0).mean(axis=0).max())
+        if not analysis.is_feasible.all() or expected_gain < max(_negligible_difference(analysis) / 5, noise):
+            yield _converged_advice("what the earlier half gained")
+    elif history.stop and math.inf > gain > max(_negligible_difference(analysis), 2 * noise):
         trials = history.settings.trials
         yield Advice(
             "improving",
             "The study was still improving.",
             f"Its last {recent} trials gained {gain:.2g} in {history.settings.metric}. "
-            "A larger budget extends it.",
+            "Run it again with a larger budget to continue.",
             setting=f"trials={2 * trials}" if trials and history.searched >= trials else None,
         )
 
 
-def _converged(measure: str) -> Advice:
+def _converged_advice(measure: str) -> Advice:
     headline = "More trials in this space are unlikely to help."
     return Advice("converged", headline, f"The later half of the trials added under 1% to {measure}.")
 
 
-def _idle_parameters(findings: Findings, noise: float) -> Iterator[Advice]:
-    assert findings.overall
-    if not findings.is_feasible.all():  # it may be what keeps a trial within the constraints
+def _no_effect_advice(analysis: Analysis, noise: float) -> Iterator[Advice]:
+    """Name each parameter that was well explored and has no visible effect."""
+    assert analysis.global_model
+    if not analysis.is_feasible.all():  # a parameter may matter only for the constraints
         return
-    for name, importance in findings.importances.items():
-        units = findings.points[:, findings.space.columns[name]]
-        units, kind = units[~np.isnan(units)], findings.space.parameters[name]
+    for name, importance in analysis.importances.items():
+        units = analysis.points[:, analysis.space.columns[name]]
+        units, kind = units[~np.isnan(units)], analysis.space.parameters[name]
         is_explored = np.ptp(units) >= 0.6 if kind.ordered else len(set(units)) == kind.count
-        if importance.high > 0.02 or len(units) < _LEAST_TRIALS or not is_explored:
+        if importance.high > 0.02 or len(units) < _MIN_TRIALS or not is_explored:
             continue
-        # A small share of a variance that bad configs make large can still decide among the good ones.
-        effect = findings.effect(name)
-        reach = float(np.quantile(np.ptp(findings.overall.draws(effect.points, _DRAWS), axis=1), 0.9))
-        if max(reach, np.ptp(effect.mean)) < max(_slight(findings), 2 * noise):
+        # Bad configs inflate the variance, so a small share can still matter among the good ones.
+        effect = analysis.effect(name)
+        effect_size = float(
+            np.quantile(np.ptp(analysis.global_model.draws(effect.points, _DRAWS), axis=1), 0.9)
+        )
+        if max(effect_size, np.ptp(effect.mean)) < max(_negligible_difference(analysis), 2 * noise):
             yield Advice(
                 "no effect",
                 f"{name} has no effect that these trials can show.",
-                f"Around the best config, its whole range moves {findings.history.settings.metric} by "
-                f"about {reach:.1g} at most. Make it a constant in the next study.",
+                f"Around the best config, its whole range moves {analysis.history.settings.metric} by "
+                f"about {effect_size:.1g} at most. Make it a constant in the next study.",
                 name,
             )
 
 
-def _divergence(findings: Findings) -> Iterator[Advice]:
-    """Names the parameter above some value of which every trial diverged."""
-    rows = judged(findings)
-    diverged, options = findings.states[rows] == "diverged", []
-    for name, kind in findings.space.parameters.items():
-        units = findings.points[rows, findings.space.columns[name]]
-        healthy = units[~diverged & ~np.isnan(units)]
-        if isinstance(kind, Float) and len(healthy):
-            count = int((units > healthy.max()).sum())
+def _divergence_advice(analysis: Analysis) -> Iterator[Advice]:
+    """Advise lowering a parameter's range if every trial above some value diverged."""
+    rows = divergence_mask(analysis)
+    diverged, options = analysis.states[rows] == "diverged", []
+    for name, kind in analysis.space.parameters.items():
+        units = analysis.points[rows, analysis.space.columns[name]]
+        stable = units[~diverged & ~np.isnan(units)]
+        if isinstance(kind, Float) and len(stable):
+            count = int((units > stable.max()).sum())
             # The chance of such a run at the top, if divergence had nothing to do with this parameter.
-            if count >= _LEAST_DIVERGED and diverged[~np.isnan(units)].mean() ** count < 0.005:
-                options.append((count, name, kind.to_value(healthy.max())))
+            if count >= _MIN_DIVERGED and diverged[~np.isnan(units)].mean() ** count < 0.005:
+                options.append((count, name, kind.to_value(stable.max())))
     if options:
         count, name, limit = max(options)
         yield Advice(
             "diverges",
             f"Lower the top of the range of {name}.",
-            f"{count} trials with {name} above {number(limit)} diverged, and none came through.",
+            f"{count} trials with {name} above {number(limit)} diverged, and none succeeded.",
             name,
             f"space.{name}.high={limit if isinstance(limit, int) else number(limit)}",
         )
 
 
-def _failures(findings: Findings) -> Iterator[Advice]:
-    trials = findings.history.trials.values()
+def _failure_advice(analysis: Analysis) -> Iterator[Advice]:
+    """Quote the most common error if a tenth or more of the trials failed."""
+    trials = analysis.history.trials.values()
     errors = [(trial.error or "").partition("\n")[0] for trial in trials if trial.state == "failed"]
     if errors and len(errors) >= len(trials) / 10:
-        # One fault may name each trial's own sizes.
+        # Ignore numbers, since the same error may quote each trial's own sizes.
         kinds = [re.sub(r"\d[\d.e+-]*", "", error) for error in errors]
         kind, count = Counter(kinds).most_common(1)[0]
         yield Advice(
             "failures",
             f"{len(errors):,} of {counted(len(trials), 'trial')} failed.",
-            f"{'The error' if count == len(errors) else f'The commonest error, in {count} of them'}: "
+            f"{'The error' if count == len(errors) else f'The most common error, in {count} of them'}: "
             f"{one_line(errors[kinds.index(kind)], 300)}",
         )

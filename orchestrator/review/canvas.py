@@ -1,4 +1,4 @@
-"""What all pictures share: their look, their axes, and the safe display of users' text."""
+"""Provides what all pictures share: the style, the axes, the trials' markers and safe labels."""
 
 import io
 import math
@@ -16,13 +16,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from schuss.orchestrator.model.trial import Trial
+from schuss.orchestrator.review.analysis import Analysis
 from schuss.orchestrator.wording import number, one_line
 from schuss.searchers.parameters import Array, Float, MomentumFloat, Parameter
 
 _INCHES = 9.0
 _PIXELS = 700  # MLflow shows a picture at its own width, and a wider one breaks its page
-INK, FAINT, GOLD = "#1f2933", "#c5ccd3", "#e69f00"
-# Told apart by shape too, and by those who cannot tell red from green.
+TEXT_COLOUR, LINE_COLOUR, GOLD = "#1f2933", "#c5ccd3", "#e69f00"
+# Safe for red-green colour blindness. The markers' shapes differ too.
 COLOURS = {
     "completed": "#1f6fb2",
     "stopped": "#93a1ad",
@@ -35,20 +37,20 @@ COLOURS = {
 }
 _MARKERS = {"stopped": "s", "diverged": "X", "failed": "P", "infeasible": "v", "rerun": "D", "best": "*"}
 _LEGEND = {"stopped": "stopped early", "infeasible": "breaks a constraint"}
-_MOST_SHAPES = 300  # beyond which they become pixels, to keep an SVG small
-_MORE_SCRIPTS = ("Noto Sans CJK JP", "WenQuanYi Zen Hei", "Arial Unicode MS")
+_MAX_VECTOR_MARKERS = 300  # more are rasterized, to keep an SVG small
+_FALLBACK_FONTS = ("Noto Sans CJK JP", "WenQuanYi Zen Hei", "Arial Unicode MS")
 _STYLE = {
     "font.size": 10,
-    "text.color": INK,
-    "axes.edgecolor": FAINT,
-    "axes.labelcolor": INK,
+    "text.color": TEXT_COLOUR,
+    "axes.edgecolor": LINE_COLOUR,
+    "axes.labelcolor": TEXT_COLOUR,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.titlesize": 10,
     "axes.titlelocation": "left",
-    "axes.titley": 1.0,  # a fixed place spares matplotlib a search for one
+    "axes.titley": 1.0,  # a fixed position is faster than an automatic one
     "axes.formatter.useoffset": False,
     "grid.color": "#edf0f2",
     "xtick.color": "#52606d",
@@ -64,26 +66,26 @@ _STYLE = {
 @cache
 def _fonts() -> list[str]:
     installed = {font.name for font in font_manager.fontManager.ttflist}
-    return ["DejaVu Sans", *(name for name in _MORE_SCRIPTS if name in installed), "sans-serif"]
+    return ["DejaVu Sans", *(name for name in _FALLBACK_FONTS if name in installed), "sans-serif"]
 
 
 @contextmanager
 def style() -> Iterator[None]:
-    """Ours alone, since a user's matplotlibrc could send names through TeX."""
-    usual: Any = {key: value for key, value in matplotlib.rcParamsDefault.items() if "backend" not in key}
-    with matplotlib.rc_context(usual | _STYLE | {"font.family": _fonts()}), warnings.catch_warnings():
+    """Apply our style and ignore the user's matplotlibrc, which could send names through TeX."""
+    defaults: Any = {key: value for key, value in matplotlib.rcParamsDefault.items() if "backend" not in key}
+    with matplotlib.rc_context(defaults | _STYLE | {"font.family": _fonts()}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")
         yield
 
 
 class Canvas(Figure):
-    """A figure that needs no pyplot, and shows itself in a notebook."""
+    """Extends matplotlib's figure with panels and a legend. It needs no pyplot, and displays in a notebook."""
 
     def __init__(self, height: float) -> None:
         super().__init__((_INCHES, height), layout="constrained")
 
     def svg(self) -> bytes:
-        """Its text stays text, which the browser sets in a font that has the letters."""
+        """Render the figure as SVG. Text stays text, so the browser can pick a font that has its letters."""
         drawn = self._render("svg", metadata={"Date": None})
         height = round(_PIXELS * self.get_figheight() / _INCHES)
         return re.sub(
@@ -96,23 +98,24 @@ class Canvas(Figure):
     def _render(self, kind: str, **options: Any) -> bytes:
         file, layout = io.BytesIO(), self.get_layout_engine()
         with style():
-            if layout:  # left to savefig, it would cost a second drawing of every trial
+            if layout:  # savefig would draw every trial twice to do the layout
                 layout.execute(self)
                 self.set_layout_engine(None)
             self.savefig(file, format=kind, dpi=120, **options)
         return file.getvalue()
 
-    def panels(self, count: int, most_across: int = 3, **options: Any) -> list[Axes]:
-        across = min(count, most_across)
-        grid = list(self.subplots(math.ceil(count / across), across, squeeze=False, **options).flat)
-        for spare in grid[count:]:
-            spare.remove()
+    def panels(self, count: int, max_columns: int = 3, **options: Any) -> list[Axes]:
+        """Create a grid of `count` axes, and return them. `options` go to `subplots`."""
+        columns = min(count, max_columns)
+        grid = list(self.subplots(math.ceil(count / columns), columns, squeeze=False, **options).flat)
+        for unused in grid[count:]:
+            unused.remove()
         return grid[:count]
 
-    def key(self, kinds: Sequence[str], more: Sequence[Any] = ()) -> None:
-        """A legend of these kinds of trial, and of the labelled artists in `more`."""
+    def add_legend(self, kinds: Sequence[str], more: Sequence[Any] = ()) -> None:
+        """Add a legend of these kinds of trial, and of the labelled artists in `more`."""
         handles = [
-            Line2D([], [], label=_LEGEND.get(kind, kind), **_look(kind, 6))
+            Line2D([], [], label=_LEGEND.get(kind, kind), **_marker_style(kind, 6))
             for kind in COLOURS
             if kind in kinds
         ]
@@ -125,39 +128,55 @@ class Canvas(Figure):
         )
 
 
-def label(text: Any, width: int = 32) -> str:
-    """Users' text, which matplotlib would read as a formula between two dollar signs."""
+def safe_label(text: Any, width: int = 32) -> str:
+    """Shorten a user's text for a label, and escape the dollar signs that would start a formula."""
     return one_line(str(text), width).replace("$", r"\$")
 
 
-def _look(kind: str, size: float) -> dict[str, Any]:
+def marker_kind(trial: Trial, analysis: Analysis) -> str:
+    """Return the key in `COLOURS` that a trial is drawn with."""
+    if trial is analysis.best:
+        return "best"
+    if trial.is_scored and not trial.is_candidate:
+        return "infeasible" if trial.confirms is None else "rerun"
+    return trial.state
+
+
+def _marker_style(kind: str, size: float) -> dict[str, Any]:
     is_best = kind == "best"
     return {
         "color": COLOURS[kind],
         "marker": _MARKERS.get(kind, "o"),
         "markersize": 14 if is_best else size * {"stopped": 0.8, "diverged": 1.4}.get(kind, 1),
-        "markeredgecolor": INK,
+        "markeredgecolor": TEXT_COLOUR,
         "markeredgewidth": 0.6 * is_best,
         "linestyle": "",
     }
 
 
-def is_crowd(count: int) -> bool:
-    return count > _MOST_SHAPES
+def is_crowded(count: int) -> bool:
+    """Return whether so many markers should be small and rasterized."""
+    return count > _MAX_VECTOR_MARKERS
 
 
-def mark(axes: Axes, x: Any, y: Any, kinds: Any) -> None:
-    """A marker for each trial, by its kind."""
+def plot_trials(axes: Axes, x: Any, y: Any, kinds: Any) -> None:
+    """Draw a marker for each trial, in the style of its kind."""
     x, y, kinds = np.asarray(x, float), np.asarray(y, float), np.asarray(kinds, str)
-    size = 5 if not is_crowd(len(x)) else 3 if len(x) < 3000 else 1.8
+    size = 5 if not is_crowded(len(x)) else 3 if len(x) < 3000 else 1.8
     for kind in np.unique(kinds).tolist():
         chosen, layer = kinds == kind, {"stopped": 2.1, "best": 5}.get(kind, 2.2)
-        is_pixels = is_crowd(len(x)) and kind != "best"
-        axes.plot(x[chosen], y[chosen], zorder=layer, rasterized=is_pixels, **_look(kind, size))
+        is_rasterized = is_crowded(len(x)) and kind != "best"
+        axes.plot(x[chosen], y[chosen], zorder=layer, rasterized=is_rasterized, **_marker_style(kind, size))
 
 
 class ValueAxis:
-    """A metric's axis, on which the good values can be told apart. The worst are held at its edge."""
+    """Scales a metric's axis so that the good values can be told apart. Bad outliers are clipped.
+
+    Args:
+        values: The values that the axis should cover.
+        sign: 1 if lower values are better, and -1 if higher ones are.
+        worst_share: The largest fraction of the values that may be clipped.
+    """
 
     def __init__(self, values: Any, sign: int, worst_share: float = 0.1) -> None:
         finite = np.asarray(values, float)
@@ -176,12 +195,13 @@ class ValueAxis:
             self._ends = least - margin, worst + margin
         self._edge = worst * margin**0.5 if self.is_log else worst + margin / 2
 
-    def hold(self, values: Any) -> Array:
-        """A value that is not finite is at the bad edge too."""
+    def clip(self, values: Any) -> Array:
+        """Clip values to the axis. A value that is not finite goes to the bad end."""
         losses = self._sign * np.asarray(values, float)
         return self._sign * np.clip(np.where(np.isfinite(losses), losses, np.inf), self._ends[0], self._edge)
 
     def apply(self, axis: Any, title: str | None = None) -> None:
+        """Set the scale, ticks, limits and title of a matplotlib axis."""
         axes, letter = axis.axes, axis.axis_name
         if self.is_log:
             axes.set(**{f"{letter}scale": "log"})
@@ -193,16 +213,17 @@ class ValueAxis:
         axis.set_major_formatter(lambda value, _: f"{value:.6g}")
         axes.set(**{f"{letter}lim": sorted(self._sign * end for end in self._ends)})
         if title:
-            axis.set_label_text(label(title))
+            axis.set_label_text(safe_label(title))
 
 
 def count_axis(axis: Any, title: str) -> None:
+    """Give an axis a title and whole-number ticks."""
     axis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axis.set_label_text(title)
 
 
 def parameter_axis(axis: Any, name: str, kind: Parameter) -> None:
-    """An axis from 0 to 1, as the searcher sees the parameter, with the parameter's values as ticks."""
+    """Set up an axis that runs from 0 to 1, as the searcher sees a parameter, with its values as ticks."""
     if isinstance(kind, Float) and kind.count > 6:
         values = _round_values(kind)
         units = [kind.nearest_unit(value) for value in values]
@@ -210,10 +231,10 @@ def parameter_axis(axis: Any, name: str, kind: Parameter) -> None:
         units = sorted(kind.grid(2))
         units = units[:: math.ceil(len(units) / 12)]
         values = [kind.to_value(unit) for unit in units]
-    texts = [label("None" if value is None else number(value), 14) for value in values]
+    texts = [safe_label("None" if value is None else number(value), 14) for value in values]
     is_tight = axis.axis_name == "x" and max(map(len, texts)) * len(texts) > 36
     axis.set_ticks(units, texts, **({"rotation": 35, "ha": "right"} if is_tight else {}))
-    axis.set_label_text(label(name))
+    axis.set_label_text(safe_label(name))
     axis.axes.set(**{f"{axis.axis_name}lim": (-0.03, 1.03)})
 
 
@@ -233,4 +254,5 @@ def _round_values(kind: Float) -> list[float]:
 
 
 def time_unit(seconds: float) -> tuple[float, str]:
+    """Return a suitable unit for a duration, as its length in seconds and its name."""
     return (3600, "hours") if seconds > 7200 else (60, "minutes") if seconds > 180 else (1, "seconds")

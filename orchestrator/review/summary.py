@@ -1,4 +1,4 @@
-"""A study in a few plain sentences, for the report and for MLflow's description."""
+"""Describes a study and its best trial in short sentences, which all views share."""
 
 from collections import Counter
 from typing import Any
@@ -7,14 +7,37 @@ from schuss.common import flatten
 from schuss.orchestrator.model.goal import Confirmation
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
-from schuss.orchestrator.review.caveats import caveats
 from schuss.orchestrator.wording import counted, duration, listed, number
 
 _STATES = ("completed", "stopped", "diverged", "failed", "running")
 _SEARCHERS = {"gp": "GP-EI", "tpe": "TPE", "random": "random search", "grid": "grid search"}
 
 
+def position(history: History, progress: float) -> str:
+    """Return a trial's progress in words, such as "epoch 3" or "step 200"."""
+    return f"{history.progress_name} {progress if isinstance(progress, int) else number(progress)}"
+
+
+def caveats(history: History, best: Trial) -> list[str]:
+    """Return a warning if the best trial was stopped, ran with earlier code, or is outside the bounds."""
+    found = []
+    if best.state == "stopped":
+        stopped = f"It was stopped at {position(history, best.epochs)}"
+        is_fallback = history.goal.tier(best)[1]
+        found.append(
+            stopped + ", and leads only because no comparable trial completed."
+            if is_fallback
+            else f"{stopped}."
+        )
+    if best.is_outdated:
+        found.append("Its value is from earlier code, since no trial of the present code has given one.")
+    if not (history.present_space or history.settings.search_space).encode(best.config)[1]:
+        found.append("Its config lies outside the present bounds of the space.")
+    return found
+
+
 def status(history: History, is_running: bool = True) -> str:
+    """Return a sentence that says whether the study is running, or why it ended."""
     if not history.stop:
         return "Still running." if is_running else "Not finished: its run was cut off."
     state, reason = history.stop["state"], history.stop["reason"].partition("\n")[0]
@@ -22,56 +45,60 @@ def status(history: History, is_running: bool = True) -> str:
 
 
 def results(history: History, trial: Trial) -> str:
+    """Format a trial's objectives as "loss 0.25, latency 12"."""
     return ", ".join(f"{metric} {number(trial.metrics.get(metric))}" for metric, _ in history.objectives)
 
 
 def why_no_best(history: History) -> str:
+    """Return a sentence that says why the study has no best trial."""
     if any(trial.is_scored for trial in history.trials.values()):
         return "No trial has met the constraints."
     return "No trial has given a value." if history.trials else "No trial has started."
 
 
-def certainty(history: History) -> str:
-    """How the best trial stands against its rivals."""
+def reliability(history: History) -> str:
+    """Return the caveats on the best trial, and how it compares with the other trials."""
     best = history.best
     assert best
-    return " ".join([*caveats(history, best), _against_rivals(history, best)])
+    return " ".join([*caveats(history, best), _comparison_with_others(history, best)])
 
 
-def _against_rivals(history: History, best: Trial) -> str:
+def _comparison_with_others(history: History, best: Trial) -> str:
     if len(history.objectives) > 1:
         size = counted(len(history.front()), "trial")
         return f"The Pareto front has {size}; this one leads in {history.settings.metric}."
     for found in history.confirmations():
         if found.trial is best:
             return confirmation(found)
-    rivals = [trial for trial in history.contenders()[:2] if trial is not best]
-    if not rivals:
+    others = [trial for trial in history.contenders()[:2] if trial is not best]
+    if not others:
         return "There is no other trial to compare it with."
-    return f"That is from one run; the next best is trial {rivals[0].number} at {number(rivals[0].value)}."
+    return f"This value is from a single run. The next best is trial {others[0].number} at {number(others[0].value)}."
 
 
 def best_parameters(history: History) -> dict[str, Any]:
+    """Return the active parameters of the best trial, by their dotted names."""
     assert history.best
     flat = flatten(history.best.config, history.settings.parameters)
     return {name: flat[name] for name in history.settings.parameters if flat.get(name) is not None}
 
 
 def confirmation(found: Confirmation) -> str:
+    """Return a sentence with a config's mean and interval on fresh seeds."""
     line = f"On {counted(len(found.values), 'fresh seed')} its mean is {number(found.mean)}"
     if interval := found.interval:
         low, high = map(number, interval)
-        line += ", with no scatter" if low == high else f", 95% interval {low} to {high}"
+        line += ", with no variation" if low == high else f", 95% interval {low} to {high}"
     return line + f"; {found.failures} more gave no value" * bool(found.failures) + "."
 
 
 def facts(history: History) -> dict[str, str]:
-    """Lines by their title. Those that do not apply to this study are left out."""
+    """Return the study's key facts by their titles, without those that do not apply to it."""
     settings, trials = history.settings, history.trials.values()
     searched = [trial for trial in trials if trial.confirms is None]
     states = Counter[str](trial.state for trial in searched)
-    tally = ", ".join(f"{states[state]:,} {state}" for state in _STATES if states[state])
-    aims = listed(
+    by_state = ", ".join(f"{states[state]:,} {state}" for state in _STATES if states[state])
+    goals = listed(
         f"{'minimise' if mode == 'min' else 'maximise'} {name}" for name, mode in history.objectives
     )
     broken = sum(not trial.is_feasible for trial in searched)
@@ -80,13 +107,13 @@ def facts(history: History) -> dict[str, str]:
     reruns = len(trials) - len(searched)
     budget = f" of {settings.trials:,}" if len(searched) < (settings.trials or 0) else ""
     lines = {
-        "Goal": f"{aims}, with {_SEARCHERS[settings.searcher]}",
-        "Trials": f"{len(searched):,}{budget}" + f" ({tally})" * bool(tally),
+        "Goal": f"{goals}, with {_SEARCHERS.get(settings.searcher, settings.searcher)}",
+        "Trials": f"{len(searched):,}{budget}" + f" ({by_state})" * bool(by_state),
         "Time": f"{duration(history.running_seconds)} running, {duration(history.trial_seconds)} in trials",
-        "Target": _target(history),
+        "Target": _target_line(history),
         "Constraints": "; ".join(settings.constraints)
         + f" (broken by {counted(broken, 'trial')})" * bool(broken),
-        "Warm start": "; ".join(_prior(history, source) for source in settings.warm_start),
+        "Warm start": "; ".join(_warm_start_line(history, source) for source in settings.warm_start),
         "Guesses": ", ".join(
             f"{name} {number(value)}" for name, value in settings.search_space.guesses.items()
         ),
@@ -97,12 +124,12 @@ def facts(history: History) -> dict[str, str]:
     return {title: str(line) for title, line in lines.items() if line}
 
 
-def _target(history: History) -> str:
+def _target_line(history: History) -> str:
     if (target := history.settings.target) is None:
         return ""
     return f"{number(target)}, {'reached' if history.has_reached_target else 'not reached'}"
 
 
-def _prior(history: History, source: Any) -> str:
+def _warm_start_line(history: History, source: Any) -> str:
     name = source if isinstance(source, str) else f"the MLflow experiment {source.experiment}"
     return f"{counted(len(history.prior_for(source).get('trials', ())), 'trial')} from {name}"

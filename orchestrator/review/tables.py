@@ -1,4 +1,4 @@
-"""Trials as rows, for programs, spreadsheets and the terminal."""
+"""Filters and sorts trials, and formats them as JSON, CSV or a table for the terminal."""
 
 import csv
 import json
@@ -8,19 +8,23 @@ from typing import Any, TextIO
 
 from rich.cells import cell_len
 
-from schuss.common import flatten
+from schuss.common import did_you_mean, flatten
+from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
-from schuss.orchestrator.review.caveats import caveats
+from schuss.orchestrator.review.summary import caveats
 from schuss.orchestrator.wording import number, one_line, printable
 
 Row = dict[str, Any]
 
-_LEADING = ("number", "state", "value", "epochs", "seconds")
+_FIRST_COLUMNS = ("number", "state", "value", "epochs", "seconds")
 _CELL_WIDTH = 40
+
+_TRIAL_FIELDS = ("number", "state", "value", "epochs", "seconds", "node", "error", "stop_reason")
 
 
 def row_of(trial: Trial) -> Row:
+    """Return a trial as `schuss trials --json` prints it."""
     attempt = trial.attempts[-1] if trial.attempts else None
     return {
         "number": trial.number,
@@ -42,14 +46,14 @@ def row_of(trial: Trial) -> Row:
 
 
 def flat_rows(history: History, trials: Iterable[Trial]) -> list[Row]:
-    """One column for each parameter and metric, under `config.` and `metrics.`."""
+    """Return a flat row for each trial, with parameters under `config.` and metrics under `metrics.`."""
     whole = {f"config.{name}" for name in history.settings.parameters} | {"reason"}
     rows = (row_of(trial) for trial in trials)
     return [flatten({key: value for key, value in row.items() if value != {}}, whole) for row in rows]
 
 
 def as_json(value: Any) -> str:
-    """Strict JSON, in which a number that is not finite is null."""
+    """Return a value as strict JSON, in which a number that is not finite becomes null."""
     try:
         return json.dumps(value, allow_nan=False)
     except ValueError:
@@ -57,7 +61,8 @@ def as_json(value: Any) -> str:
 
 
 def write_csv(rows: list[Row], file: TextIO) -> None:
-    columns = list(dict.fromkeys([*_LEADING, *(name for row in rows for name in row)]))
+    """Write flat rows as CSV, and escape text that a spreadsheet would run as a formula."""
+    columns = list(dict.fromkeys([*_FIRST_COLUMNS, *(name for row in rows for name in row)]))
     writer = csv.writer(file)
     writer.writerow(map(_csv_cell, columns))
     writer.writerows([_csv_cell(row.get(name)) for name in columns] for row in rows)
@@ -71,8 +76,8 @@ def _csv_cell(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def side_metrics(history: History) -> list[str]:
-    """The further objectives, and the results that constraints name."""
+def secondary_metrics(history: History) -> list[str]:
+    """Return the names of the objectives after the first, and of the metrics that constraints use."""
     settings, names = history.settings, [name for name, _ in history.objectives]
     if settings.constraints:
         from schuss.searchers.constraints import Constraint
@@ -83,13 +88,13 @@ def side_metrics(history: History) -> list[str]:
 
 
 def columns_of(history: History) -> dict[str, str]:
-    """The keys of a flat row that people are shown, with their titles."""
+    """Return the keys of a flat row that a table shows, with their titles."""
     settings = history.settings
     return {
         "number": "trial",
         "state": "state",
         "value": settings.metric,
-        **{f"metrics.{name}": name for name in side_metrics(history)},
+        **{f"metrics.{name}": name for name in secondary_metrics(history)},
         "epochs": "epochs" if history.progress_name == "epoch" else history.progress_name,
         "seconds": "seconds",
         **{f"config.{name}": name for name in settings.parameters},
@@ -97,6 +102,7 @@ def columns_of(history: History) -> dict[str, str]:
 
 
 def cells_of(row: Row, columns: Iterable[str]) -> list[str]:
+    """Format the given columns of a flat row as text."""
     row = row | {"seconds": round(row["seconds"], 1 if row["seconds"] >= 1 else 3)}
     return [_cell(row.get(name)) for name in columns]
 
@@ -106,7 +112,7 @@ def _cell(value: Any) -> str:
 
 
 def remark(history: History, trial: Trial, best: Trial | None) -> str:
-    """Return what sets a trial apart."""
+    """Return the note at the end of a trial's row, such as "best" or its error."""
     if trial is best:
         return " ".join(["best.", *notes]) if (notes := caveats(history, trial)) else "best"
     if trial.error:
@@ -121,6 +127,7 @@ def remark(history: History, trial: Trial, best: Trial | None) -> str:
 
 
 def as_text(history: History, trials: list[Trial]) -> str:
+    """Format trials as a table with aligned columns."""
     columns, best = columns_of(history), history.best
     table = [[one_line(title, _CELL_WIDTH) for title in columns.values()]]
     table += [cells_of(row, columns) for row in flat_rows(history, trials)]
@@ -130,7 +137,90 @@ def as_text(history: History, trials: list[Trial]) -> str:
 
 
 def _padded(column: tuple[str, ...]) -> list[str]:
-    """To one width on a terminal, where some letters take two places."""
+    """Pad a column's cells to the same width on a terminal, where some characters are twice as wide."""
     widths = list(map(len if "".join(column).isascii() else cell_len, column))
     widest = max(widths)
     return [cell + " " * (widest - width) for cell, width in zip(column, widths, strict=True)]
+
+
+def select(
+    history: History, where: Iterable[str] = (), sort: str | None = None, limit: int | None = None
+) -> list[Trial]:
+    """Return the trials that match all filters, in the given order.
+
+    Args:
+        history: The study.
+        where: Conditions in the syntax of constraints, such as "lr < 0.1".
+        sort: The name to sort by. Objectives sort best first and other names in ascending order. A leading
+            minus reverses the order.
+        limit: The largest number of trials to return.
+
+    Raises:
+        InputError: If a condition is invalid or a name is unknown.
+    """
+    trials, where = list(history.trials.values()), list(where)
+    if not where and sort is None:
+        return trials[:limit]
+    fields = {trial.number: _fields(history, trial) for trial in trials}
+    known = dict.fromkeys([*_TRIAL_FIELDS, *dict(history.objectives), *history.settings.parameters])
+    for each in fields.values():
+        known.update(each)
+    for text in where:
+        condition = _parse_filter(text, known)
+        trials = [trial for trial in trials if condition.holds(fields[trial.number])]
+    if sort is not None:
+        name = sort if sort in known else sort.removeprefix("-")
+        if name not in known:
+            raise InputError(f"cannot sort by {name}; {did_you_mean(name, _unprefixed(known))}")
+        modes = {"value": history.settings.mode, **dict(history.objectives)}
+        # Of equal values the best trial comes first, as in `best`.
+        trials.sort(key=lambda trial: trial.state != "completed" and name in modes)
+        keys = {trial.number: _sort_key(fields[trial.number].get(name)) for trial in trials}
+        is_descending = (modes.get(name) == "max") != (name != sort)
+        valued = [trial for trial in trials if keys[trial.number]]
+        valued.sort(key=lambda trial: keys[trial.number], reverse=is_descending)
+        if name in ("value", history.settings.metric):  # values that are not comparable stay apart
+            valued.sort(key=history.goal.tier, reverse=name != sort)
+        trials = valued + [trial for trial in trials if not keys[trial.number]]
+    return trials[:limit]
+
+
+def _fields(history: History, trial: Trial) -> dict[str, Any]:
+    """Return a trial's values by the names that filters use. `config.` and `metrics.` resolve clashes."""
+    config, row = flatten(trial.config, history.settings.parameters), row_of(trial)
+    return {
+        **trial.metrics,
+        **config,
+        **{f"metrics.{name}": value for name, value in trial.metrics.items()},
+        **{f"config.{name}": value for name, value in config.items()},
+        history.settings.metric: trial.value,
+        **{name: row[name] for name in _TRIAL_FIELDS},
+        "trial": trial.number,
+        "feasible": trial.is_feasible,
+    }
+
+
+def _unprefixed(known: Iterable[str]) -> list[str]:
+    return [name for name in known if not name.startswith(("config.", "metrics."))]
+
+
+def _parse_filter(text: str, known: dict[str, Any]) -> Any:
+    from schuss.searchers.constraints import Constraint
+
+    try:
+        condition = Constraint(text)
+    except ValueError as error:
+        raise InputError(str(error).replace("the constraint", "the filter", 1)) from None
+    for name in sorted(condition.names - known.keys()):
+        raise InputError(
+            f"the filter {text!r} names {name}, which no trial has (text goes in quotes, as in "
+            f"state == 'failed'); {did_you_mean(name, _unprefixed(known))}"
+        )
+    return condition
+
+
+def _sort_key(value: Any) -> tuple[Any, ...]:
+    """Return a key that sorts numbers before text. It is empty for None and NaN."""
+    if value is None or value != value:
+        return ()
+    return (0, value) if isinstance(value, int | float) else (1, str(value))

@@ -62,7 +62,7 @@ def _blocks(
         yield (
             f"**Best: {link(best)}, {escape(summary.results(history, best))}** · {links}\n"
             f"{escape(config_line(best.config, history.settings.parameters))}\n"
-            f"{escape(summary.certainty(history))}{next_step}"
+            f"{escape(summary.reliability(history))}{next_step}"
         )
     else:
         yield f"**{summary.why_no_best(history)}** · {links}"

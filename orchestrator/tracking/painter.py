@@ -13,21 +13,21 @@ def main(journal: Path, niceness: int) -> None:
     from schuss.orchestrator.model.history import History
     from schuss.orchestrator.review import report, tables
     from schuss.orchestrator.review.advice import advise
-    from schuss.orchestrator.review.figures import pictures
-    from schuss.orchestrator.review.findings import Findings
+    from schuss.orchestrator.review.analysis import Analysis
+    from schuss.orchestrator.review.report import pictures
     from schuss.orchestrator.storage.journal import JournalReader
     from schuss.orchestrator.tracking.description import REPORT, Drawing
 
     history = History()
     for record in JournalReader(journal).read():
         history.apply(record)
-    findings, drawing = Findings(history), Drawing(len(history.trials) - len(history.unfinished))
-    advice, drawn = advise(findings), list(pictures(findings))
-    drawing.advice = [(each.headline, f"{each.grounds} {each.option}") for each in advice]
+    analysis, drawing = Analysis(history), Drawing(len(history.trials) - len(history.unfinished))
+    advice, drawn = advise(analysis), list(pictures(analysis))
+    drawing.advice = [(each.headline, f"{each.explanation} {each.option}") for each in advice]
     for picture in drawn:
         path = f"pictures/{picture.name}.svg"
         drawing.titles[path], drawing.files[path] = picture.title, picture.svg
-    drawing.files[REPORT] = report.page(findings, advice, drawn, is_running=True).encode()
+    drawing.files[REPORT] = report.render_page(analysis, advice, drawn, is_running=True).encode()
     if len(history.objectives) > 1:
         tables.write_csv(tables.flat_rows(history, history.front()), front := io.StringIO())
         drawing.files["pareto_front.csv"] = front.getvalue().encode()

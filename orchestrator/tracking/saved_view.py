@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from schuss.orchestrator.model.history import History
-from schuss.orchestrator.review.tables import side_metrics
+from schuss.orchestrator.review.tables import secondary_metrics
 from schuss.orchestrator.tracking import entries
 
 _MOST_PARAMETERS = 24
@@ -18,7 +18,7 @@ def save_view(client: MlflowClient, experiment: str, parent: str, history: Histo
     """Writes the experiment's tag that the UI's own "Save view" writes."""
     settings, value = history.settings, "metrics.`trial/value`"
     columns = [value, "tags.`state`"]
-    columns += [f"metrics.`{entries.key(name)}`" for name in side_metrics(history)]
+    columns += [f"metrics.`{entries.key(name)}`" for name in secondary_metrics(history)]
     for name, kind in list(settings.search_space.parameters.items())[:_MOST_PARAMETERS]:
         # A param's column would cut off the exponent of 1.2345678e-05.
         column = (

@@ -11,7 +11,7 @@ from mlflow.entities import Metric
 
 from schuss.common import flatten
 from schuss.orchestrator.model.history import History
-from schuss.orchestrator.review.caveats import caveats
+from schuss.orchestrator.review.summary import caveats
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.connection import search
 from schuss.orchestrator.tracking.pages import STUDY_TAG

@@ -15,7 +15,7 @@ from workspace import Workspace
 from schuss.orchestrator import InputError, SchussError, Study
 from schuss.orchestrator.controller.budget import reason_to_end, to_confirm
 from schuss.orchestrator.model.retention import worth_keeping
-from schuss.orchestrator.review.winner import best_as_text
+from schuss.orchestrator.review.best import best_as_text
 from schuss.orchestrator.storage.journal import JournalReader, JournalWriter
 
 CODE = "def fit(config):\n    return 0\n"

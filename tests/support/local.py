@@ -12,7 +12,7 @@ from schuss.orchestrator.execution.plan import project_of, task_of
 from schuss.orchestrator.execution.run_start import resumed
 from schuss.orchestrator.execution.search import BuiltInSearch
 from schuss.orchestrator.model.messages import Question, Start
-from schuss.orchestrator.review.downloading import download_trial
+from schuss.orchestrator.review.best import download_trial
 from schuss.orchestrator.storage.files import files_under, trial_key
 from schuss.orchestrator.storage.stored_study import storage_of
 from schuss.orchestrator.worker.folder import MirroredFolder, TrialFolder

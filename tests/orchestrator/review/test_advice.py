@@ -6,7 +6,7 @@ import pytest
 from simulation import TRAINING_SPACE, UNIT, Simulation, training
 
 from schuss.orchestrator.review.advice import advise
-from schuss.orchestrator.review.findings import Findings
+from schuss.orchestrator.review.analysis import Analysis
 from schuss.orchestrator.study.study_file import StudyFile
 
 CUBE = dict.fromkeys("xyz", UNIT)
@@ -22,7 +22,7 @@ def bowl(x=0.3, z_weight=0.5, noise=0.0, sign=1):
 
 def advice_of(study, kind=None):
     history = study.history if study.history.stop else study.finish().history
-    return [each for each in advise(Findings(history)) if kind in (None, each.kind)]
+    return [each for each in advise(Analysis(history)) if kind in (None, each.kind)]
 
 
 @pytest.mark.parametrize("mode", ["min", "max"])
@@ -83,7 +83,7 @@ def test_a_parameter_that_decides_among_the_good_trials_has_an_effect(simulate):
     study = simulate(
         lambda c, _: 10 * (c["x"] - 0.3) ** 2 + 0.3 * (c["z"] - 0.5) ** 2, space=CUBE, trials=150
     )
-    assert Findings(study.finish().history).importances["z"].high < 0.01
+    assert Analysis(study.finish().history).importances["z"].high < 0.01
     assert [each.parameter for each in advice_of(study, "no effect")] == ["y"]
 
 
@@ -97,7 +97,7 @@ def test_a_parameter_that_keeps_a_constraint_is_not_called_idle(simulate):
 def test_noise_is_named_with_its_size_and_a_remedy(simulate):
     study = simulate(bowl(noise=0.01), space=CUBE, trials=60).climb()
     (advice,) = advice_of(study, "noise")
-    assert 0.005 <= float(advice.grounds.split("about ")[1].split()[0]) <= 0.02
+    assert 0.005 <= float(advice.explanation.split("about ")[1].split()[0]) <= 0.02
     assert StudyFile.load(study.file, [advice.setting]).settings.confirm
 
 
@@ -136,7 +136,7 @@ def test_a_plateau_of_luck_is_not_convergence(simulate):
     study = simulate(
         lambda c, _: sum((c[k] - 0.45) ** 2 for k in "abcd"), space=space, trials=40, start=start
     )
-    assert Findings(study.finish().history).has_converged
+    assert Analysis(study.finish().history).has_converged
     assert not advice_of(study, "converged")
 
 
@@ -159,7 +159,7 @@ def test_many_failures_are_named_with_their_error(simulate, limit, count):
         return config["x"]
 
     found = advice_of(simulate(trial, space=CUBE), "failures")
-    assert ["The error: RuntimeError: out of memory" in each.grounds for each in found] == [True] * count
+    assert ["The error: RuntimeError: out of memory" in each.explanation for each in found] == [True] * count
 
 
 def test_few_trials_or_pure_noise_say_nothing_of_parameters(simulate):

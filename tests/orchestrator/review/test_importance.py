@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from simulation import TRAINING_SPACE, UNIT, Simulation, training
 
-from schuss.orchestrator.review.divergence import odds_of_diverging
-from schuss.orchestrator.review.findings import Findings
+from schuss.orchestrator.review.analysis import Analysis, divergence_log_odds
 
 CUBE = dict.fromkeys("xyz", UNIT)
 
@@ -18,7 +17,7 @@ def ishigami(config, _):
 
 
 def shares(simulation):
-    return {name: each.share for name, each in Findings(simulation.finish().history).importances.items()}
+    return {name: each.share for name, each in Analysis(simulation.finish().history).importances.items()}
 
 
 @pytest.mark.parametrize("search", [Simulation.climb, Simulation.finish])
@@ -49,7 +48,7 @@ def test_one_blow_up_does_not_decide(simulate):
 
 def test_the_interval_narrows_with_more_trials(simulate):
     def width(trials):
-        found = Findings(simulate(ishigami, space=CUBE, trials=trials).finish().history).importances
+        found = Analysis(simulate(ishigami, space=CUBE, trials=trials).finish().history).importances
         assert all(each.low <= each.share <= each.high for each in found.values())
         return sum(each.high - each.low for each in found.values())
 
@@ -57,8 +56,8 @@ def test_the_interval_narrows_with_more_trials(simulate):
 
 
 def test_pure_noise_is_known_for_what_it_is(simulate):
-    assert not Findings(simulate(lambda _, rng: rng.normal(), space=CUBE).finish().history).is_predictable
-    assert Findings(simulate(lambda c, _: c["x"], space=CUBE).finish().history).is_predictable
+    assert not Analysis(simulate(lambda _, rng: rng.normal(), space=CUBE).finish().history).is_predictable
+    assert Analysis(simulate(lambda c, _: c["x"], space=CUBE).finish().history).is_predictable
 
 
 @pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
@@ -67,7 +66,7 @@ def test_the_band_holds_the_true_effect(simulate, mode, sign):
         return sign * ((c["x"] - 0.3) ** 2 + 0.2 * c["y"])
 
     history = simulate(bowl, space=CUBE, mode=mode).finish().history
-    effect = Findings(history).effect("x")
+    effect = Analysis(history).effect("x")
     truth = bowl(history.best.config | {"x": effect.units}, None)
     assert ((effect.low <= truth) & (truth <= effect.high)).mean() > 0.8
     assert effect.mean == pytest.approx(truth, abs=0.03)
@@ -75,19 +74,19 @@ def test_the_band_holds_the_true_effect(simulate, mode, sign):
 
 def test_the_region_that_diverges_follows_the_effective_step(simulate):
     study = simulate(training, space=TRAINING_SPACE, epochs=3, early_stopping=False, trials=150).finish()
-    findings = Findings(study.history)
-    assert findings.planes == [("lr", "momentum")]
+    analysis = Analysis(study.history)
+    assert analysis.lr_momentum_pairs == [("lr", "momentum")]
     units = np.random.default_rng(0).random((500, 2))
-    rate, momentum = (findings.space.parameters[name] for name in findings.planes[0])
+    rate, momentum = (analysis.space.parameters[name] for name in analysis.lr_momentum_pairs[0])
     truth = rate.smooth_values(units[:, 0]) / (1 - momentum.smooth_values(units[:, 1])) > 10
-    assert ((odds_of_diverging(findings, ("lr", "momentum"), units) > 0) == truth).mean() > 0.95
+    assert ((divergence_log_odds(analysis, ("lr", "momentum"), units) > 0) == truth).mean() > 0.95
 
 
 def test_stopped_trials_count_at_what_they_would_have_reached(trained):
-    findings = Findings(trained.history)
+    analysis = Analysis(trained.history)
     stopped = [
         (trial, loss)
-        for trial, loss in zip(findings.trials, findings.losses, strict=True)
+        for trial, loss in zip(analysis.trials, analysis.losses, strict=True)
         if trial.state == "stopped"
     ]
     assert stopped
@@ -104,13 +103,13 @@ def test_reruns_and_failures_teach_the_model_nothing(simulate):
     history = simulate(flaky, space=CUBE, trials=20).run(20).confirm(top=2, seeds=3).history
     completed = [trial for trial in history.trials.values() if trial.number < 20 and trial.value is not None]
     assert 10 < len(completed) < 20
-    assert Findings(history).trials == completed
+    assert Analysis(history).trials == completed
 
 
 def test_one_config_tried_again_and_again_has_no_importances(simulate):
     study = simulate(lambda config, rng: rng.random(), space={"x": UNIT})
     for _ in range(12):
         study.add({"x": 0.5})
-    findings = Findings(study.history)
-    assert findings.overall
-    assert findings.importances == {}
+    analysis = Analysis(study.history)
+    assert analysis.global_model
+    assert analysis.importances == {}

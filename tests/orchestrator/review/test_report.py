@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 from schuss.orchestrator import InputError
 from schuss.orchestrator.cli import app
 from schuss.orchestrator.review import report
+from schuss.orchestrator.review.analysis import Analysis
 from schuss.orchestrator.review.canvas import COLOURS
-from schuss.orchestrator.review.figures import pictures
-from schuss.orchestrator.review.findings import Findings
+from schuss.orchestrator.review.report import pictures
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
@@ -40,7 +40,7 @@ def read(study):
 
 
 def figures(study):
-    return {picture.name: picture.figure for picture in pictures(Findings(study.history))}
+    return {picture.name: picture.figure for picture in pictures(Analysis(study.history))}
 
 
 def marks(axes, kind):
@@ -113,7 +113,7 @@ def test_odd_values_still_give_a_report(simulate, trial):
 
 def test_trials_outside_a_narrowed_space_are_listed_but_not_modelled(simulate):
     study = simulate(lambda c, _: -c["x"], space=SQUARE, trials=24).add({"x": 50.0, "y": 0.5}).finish()
-    assert len(Findings(study.history).trials) == 23
+    assert len(Analysis(study.history).trials) == 23
     assert "Best: trial 0, loss -50" in read(study)[0]
 
 
@@ -226,7 +226,7 @@ def test_a_long_study_gives_a_small_page(simulate):
     study = simulate(training, space=TRAINING_SPACE, trials=2500, epochs=2, early_stopping=False).finish()
     page = write(study).read_text()
     assert len(page) < 4e6
-    assert f"the best {report.MOST_ROWS:,} of 2,500" in page
+    assert f"the best {report.MAX_ROWS:,} of 2,500" in page
 
 
 def test_the_default_file_and_one_that_cannot_be_written(simulate, tmp_path, monkeypatch):

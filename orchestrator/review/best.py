@@ -1,0 +1,164 @@
+"""Presents the best trial as text or JSON, and downloads a trial's files."""
+
+import io
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ruamel.yaml import YAML
+
+from schuss.orchestrator.errors import InputError, SchussError, TooLarge
+from schuss.orchestrator.model.goal import Confirmation
+from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.retention import has_large_files
+from schuss.orchestrator.model.trial import Trial
+from schuss.orchestrator.review.summary import caveats, position, results
+from schuss.orchestrator.review.tables import Row, row_of
+from schuss.orchestrator.storage.files import (
+    ARTIFACTS,
+    CHECKPOINTS,
+    LARGE_OUTPUTS,
+    OUTPUTS,
+    files_under,
+    trial_key,
+)
+from schuss.orchestrator.storage.stored_study import FileTransfers
+from schuss.orchestrator.wording import config_line, number, printable
+
+
+def best_trial(history: History) -> Trial:
+    """Return the best trial, or raise SchussError with the reason why there is none."""
+    if history.best:
+        return history.best
+    if any(trial.is_scored for trial in history.trials.values()):
+        raise SchussError(f"no trial met the constraints: {' and '.join(history.settings.constraints)}")
+    errors = [trial.error for trial in history.trials.values() if trial.error]
+    raise SchussError("no trial gave a value" + (f"; the first error was: {errors[0]}" if errors else ""))
+
+
+def file_locations(history: History, trial: Trial, address: str) -> dict[str, str]:
+    """Return where a trial's files are, by their kind. `address` is that of the stored study."""
+    parts = {part: part for part in trial.end.get("outputs", ())}
+    if trial.end.get("artifacts", "version" not in history.run):  # format 1 does not say
+        parts[ARTIFACTS] = ARTIFACTS
+    parts |= {
+        key: f"{CHECKPOINTS}/{trial.end[key]}"
+        for key in ("checkpoint", "last_checkpoint")
+        if key in trial.end
+    }
+    if not has_large_files(history, trial):
+        parts = {kind: part for kind, part in parts.items() if kind in (ARTIFACTS, OUTPUTS)}
+    return {kind: f"{address}/{trial_key(trial.number)}/{part}" for kind, part in parts.items()}
+
+
+def best_as_row(history: History, address: str) -> Row:
+    """Return what `schuss best --json` prints. `address` is that of the stored study."""
+    best = best_trial(history)
+    row = row_of(best) | {"caveats": caveats(history, best), "files": file_locations(history, best, address)}
+    for found in history.confirmations():
+        if found.trial is best:
+            row["confirmed"] = {
+                name: getattr(found, name) for name in ("mean", "interval", "values", "failures")
+            }
+    if len(history.objectives) > 1:
+        row["front"] = [row_of(trial) for trial in history.front()]
+    return row
+
+
+def best_as_text(history: History, address: str | None = None) -> str:
+    """Return the best trial as YAML, so that it can be saved as a config or pasted under `start`.
+
+    With the address of the stored study, a comment also says where the trial's files are.
+    """
+    best = best_trial(history)
+    notes = [f"Best of {history.searched}: trial {best.number}, {results(history, best)}"]
+    notes += caveats(history, best)
+    notes += [_confirmation_line(found) for found in history.confirmations()]
+    if len(history.objectives) > 1:
+        notes.append("The Pareto front:")
+        names = history.settings.parameters
+        notes += [
+            f"- trial {trial.number}, {results(history, trial)}: {config_line(trial.config, names)}"
+            for trial in history.front()
+        ]
+    notes += [
+        f"{_location_title(history, best, kind)}: {path}"
+        for kind, path in (file_locations(history, best, address) if address else {}).items()
+    ]
+    text = io.StringIO()
+    text.writelines(f"# {' '.join(note.splitlines())}\n" for note in notes)
+    YAML(pure=True).dump(best.config, text)
+    return printable(text.getvalue().rstrip())
+
+
+def _location_title(history: History, trial: Trial, kind: str) -> str:
+    if kind != "checkpoint" or trial.checkpoint_epoch is None:
+        return kind.replace("_", " ").replace("-", " ").capitalize()
+    title = f"Checkpoint of {position(history, trial.checkpoint_epoch)}"
+    is_scored = trial.checkpoint_epoch == trial.scored_epoch
+    return title if is_scored else f"{title}, while the value is of {position(history, trial.scored_epoch)}"
+
+
+def _confirmation_line(found: Confirmation) -> str:
+    line = f"Trial {found.trial.number} on {len(found.values)} fresh seeds: mean {number(found.mean)}"
+    if interval := found.interval:
+        line += f", 95% interval {number(interval[0])} to {number(interval[1])}"
+    return line + f"; {found.failures} more gave no value" * (found.failures > 0)
+
+
+def download_trial(
+    history: History, files: FileTransfers, number: int | None, folder: Path, notify: Callable[[str], None]
+) -> Path:
+    """Copy the files of a trial, by default the best one, into a new folder.
+
+    Artifacts and outputs keep their paths. The checkpoint becomes `checkpoint/`, and a later save that was
+    kept as well `last-checkpoint/`.
+    """
+    number = best_trial(history).number if number is None else number
+    if number not in history.trials:
+        raise InputError(f"the study has no trial {number!r}")
+    too_large = []
+    try:
+        if folder.exists() and any(folder.iterdir()):
+            raise InputError(f"{folder} is not empty; choose a new or empty folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        for part, destination in _download_layout(history, history.trials[number]).items():
+            with TemporaryDirectory(dir=folder) as staging:
+                try:
+                    files.download_folder(f"{trial_key(number)}/{part}", Path(staging))
+                except TooLarge as error:
+                    too_large.append(error)
+                _move_files(Path(staging), folder / destination, fallback=folder / "schuss" / part)
+    except OSError as error:
+        raise InputError(f"cannot copy trial {number}'s files to {folder}: {error.strerror}") from None
+    if not files_under(folder):
+        raise (
+            too_large[0] if too_large else InputError(f"trial {number} left no files, or they were not kept")
+        )
+    for problem in too_large:
+        notify(str(problem))
+    return folder
+
+
+def _download_layout(history: History, trial: Trial) -> dict[str, str]:
+    """Return the trial's folders in the storage, each with its destination in the download."""
+    outputs = trial.end.get("outputs", ()) if trial.end else (OUTPUTS, LARGE_OUTPUTS)
+    parts = {ARTIFACTS: "", **dict.fromkeys(outputs, "")}
+    if has_large_files(history, trial):
+        names = {"checkpoint": "checkpoint", "last_checkpoint": "last-checkpoint"}
+        parts |= {
+            f"{CHECKPOINTS}/{trial.end[key]}": destination
+            for key, destination in names.items()
+            if key in trial.end
+        }
+    return parts
+
+
+def _move_files(source: Path, target: Path, fallback: Path) -> None:
+    """Move files into `target`. A file whose name is already used there goes to `fallback`."""
+    for name in files_under(source):
+        is_taken = (target / name).exists() or any(above.is_file() for above in (target / name).parents)
+        path = (fallback if is_taken else target) / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(source / name, path)
