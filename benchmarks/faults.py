@@ -79,9 +79,11 @@ class Scene:
         return False
 
     def _processes(self, victim: str) -> list[psutil.Process]:
-        mark = {"worker": "ray::StudyWorker", "follower": "tracking.follower", "trial": "worker.fork_server"}[
-            victim
-        ]
+        mark = {
+            "worker": "ray::StudyWorker",
+            "follower": "tracking.sync_worker",
+            "trial": "worker.fork_server",
+        }[victim]
         found = []
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):

@@ -22,7 +22,7 @@ SEARCHERS, SEEDS, TRIALS = ("gp", "tpe", "random"), range(100, 108), 60
 
 
 def run_study(seed: int, searcher: str) -> tuple[Analysis, dict[str, set[str]], np.ndarray]:
-    """Search a random function, and return the analysis, the advice that is true, and the true importances."""
+    """Search a random function, and return the analysis, the true advice, and the true importances."""
     rng = np.random.default_rng([seed, SEARCHERS.index(searcher)])
     weights = rng.permutation([1, *rng.uniform(0.15, 0.8, 2), 0])
     centres = rng.uniform(0.25, 0.75, len(NAMES))

@@ -11,7 +11,7 @@ from typing import Any
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.storage.stored_study import storage_of
 from schuss.orchestrator.study.study_file import StudyFile
-from schuss.orchestrator.tracking.connection import create_store
+from schuss.orchestrator.tracking.mlflow_internals import create_store
 
 SPACE = {f"x{index}": {"type": "float", "low": 0, "high": 1} for index in range(6)}
 

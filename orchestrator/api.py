@@ -115,7 +115,7 @@ class Study:
 
     def sync(self) -> None:
         """Sends MLflow what it still lacks."""
-        from schuss.orchestrator.tracking.client import sync
+        from schuss.orchestrator.tracking.tracker import sync
 
         sync(self._file, notify=lambda _: None)
 

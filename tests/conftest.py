@@ -43,7 +43,7 @@ def ray_session():
 @pytest.fixture(scope="session")
 def empty_store(tmp_path_factory):
     """MLflow takes seconds to make its tables, so tests copy this file."""
-    from schuss.orchestrator.tracking.connection import create_store
+    from schuss.orchestrator.tracking.mlflow_internals import create_store
 
     store = tmp_path_factory.mktemp("store") / "mlflow.db"
     create_store(store)

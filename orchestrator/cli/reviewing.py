@@ -1,4 +1,4 @@
-"""The commands that show what a study found."""
+"""Defines the commands that show a study's results."""
 
 import sys
 from pathlib import Path
@@ -11,6 +11,7 @@ from schuss.orchestrator.errors import InputError
 
 if TYPE_CHECKING:
     from schuss.orchestrator.storage.stored_study import StoredStudy
+    from schuss.orchestrator.study.study_file import StudyFile
 
 app = typer.Typer()
 
@@ -21,6 +22,13 @@ def _find(file: Path, overrides: list[str] | None) -> "StoredStudy":
     return find(load(file, overrides), say)
 
 
+def _was_submitted(study: "StudyFile") -> bool:
+    from schuss.orchestrator.launching.place import Place
+
+    place = Place.of(study)
+    return bool(place and place.since)
+
+
 @app.command()
 def trials(
     file: StudyPath,
@@ -29,13 +37,13 @@ def trials(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     where: Annotated[
         list[str] | None,
-        typer.Option(metavar="CONDITION", help="""Only such trials: "lr < 0.1 and state == 'completed'"."""),
+        typer.Option(metavar="CONDITION", help="""Filter, such as "lr < 0.1 and state == 'completed'"."""),
     ] = None,
     sort: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Rising, or best first for value. -NAME is the opposite order."),
+        typer.Option(metavar="NAME", help="Sort ascending, or best first for value. -NAME reverses it."),
     ] = None,
-    limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the first N.")] = None,
+    limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Show only the first N.")] = None,
 ) -> None:
     """List every trial, also while the study runs."""
     from schuss.orchestrator.review import tables
@@ -109,27 +117,6 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
 ) -> None:
     """Open MLflow's UI on the embedded store."""
-    from schuss.orchestrator.launching.place import Place
-    from schuss.orchestrator.storage.stored_study import storage_of
-    from schuss.orchestrator.tracking import ui
-    from schuss.orchestrator.tracking.target import STORE_FILE, Target
+    from schuss.orchestrator.tracking.ui import open_ui
 
-    store, remedy = Path(".schuss", STORE_FILE).absolute(), "name a study file"
-    if file:
-        study = load(file, overrides)
-        target = Target.of(study)
-        if target.store is None:
-            print(f"This study is tracked at {target}")
-            return
-        store = target.store
-        remedy = f"`{command_for(study, 'sync' if storage_of(study).exists() else 'run')}` makes it"
-        if (place := Place.of(study)) and place.since and "://" not in study.settings.storage:
-            remedy = f"it is on the cluster, but `{command_for(study, 'report')}` works from here"
-    if not store.exists():
-        raise InputError(f"there is no MLflow store at {store}; {remedy}")
-    ui.check_port(port)
-    say(f"Starting MLflow's UI at http://{ui.HOST}:{port}. Ctrl-C ends it.")
-    for name, page in ui.study_pages(store, study.settings.name if file else None).items():
-        say(f"  {name}: http://{ui.HOST}:{port}/{page}")
-    say('If MLflow shows its pages for GenAI, choose "Model training" at the top left.')
-    ui.serve(store, port)
+    print(open_ui(load(file, overrides) if file else None, port, say, command_for, _was_submitted))

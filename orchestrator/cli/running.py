@@ -86,7 +86,7 @@ def add(
 @app.command()
 def sync(file: StudyPath, overrides: Overrides = None) -> None:
     """Send MLflow what it still lacks of a study."""
-    from schuss.orchestrator.tracking.client import sync
+    from schuss.orchestrator.tracking.tracker import sync
 
     sync(load(file, overrides), say)
     say("MLflow has the whole study.")

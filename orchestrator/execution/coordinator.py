@@ -17,7 +17,7 @@ from schuss.orchestrator.model.messages import Assignment, Batch, Outcome, Quest
 from schuss.orchestrator.storage import added_configs
 from schuss.orchestrator.storage.storage import Recorder
 from schuss.orchestrator.study.study_file import StudyFile
-from schuss.orchestrator.tracking.client import Tracker
+from schuss.orchestrator.tracking.tracker import Tracker
 
 _WAIT_NOTICE_SECONDS = 30.0
 _ADDED_SECONDS = 1.0

@@ -16,7 +16,7 @@ from schuss.orchestrator.storage import added_configs
 from schuss.orchestrator.storage.storage import Recorder
 from schuss.orchestrator.storage.stored_study import StoredStudy
 from schuss.orchestrator.study.study_file import StudyFile
-from schuss.orchestrator.tracking.client import Tracker
+from schuss.orchestrator.tracking.tracker import Tracker
 
 _INTERRUPTED = "interrupted; the same command goes on from here"
 

@@ -74,14 +74,15 @@ def _from_mlflow(study: StudyFile, source: Experiment) -> Iterator[tuple[dict[st
     with variables({"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", **QUIET_MLFLOW}):
         from mlflow import MlflowClient
 
-        from schuss.orchestrator.tracking.connection import search
-        from schuss.orchestrator.tracking.entries import NESTED_TAG
+        from schuss.orchestrator.tracking.entries import NESTED_TAG, search_runs
 
         try:
             client = MlflowClient(target.uri)
             experiment = client.get_experiment_by_name(source.experiment)
             runs = (
-                list(islice(search(client, experiment.experiment_id, ""), _MOST_RUNS)) if experiment else None
+                list(islice(search_runs(client, experiment.experiment_id, ""), _MOST_RUNS))
+                if experiment
+                else None
             )
         except Exception as error:  # each kind of tracker has its own
             raise InputError(f"MLflow at {target} cannot be read: {target.explain(error)}") from None

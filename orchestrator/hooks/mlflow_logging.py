@@ -19,7 +19,7 @@ from schuss.orchestrator.environment import variables
 from schuss.orchestrator.hooks import client
 from schuss.orchestrator.model.protocol import AskRunId
 from schuss.orchestrator.storage.files import OFFLINE_FOLDER, OFFLINE_STORE
-from schuss.orchestrator.tracking.address import store_uri
+from schuss.orchestrator.tracking.target import store_uri
 
 if TYPE_CHECKING:
     from schuss.orchestrator.hooks.mlflow_store import TrialStore
@@ -132,6 +132,6 @@ def _spool_uri() -> str:
 
 
 def _spool_run(open_store: Callable[[str], Any]) -> Any:
-    from schuss.orchestrator.tracking import spool
+    from schuss.orchestrator.tracking import offline_store
 
-    return spool.open_run(Path(_trial().info.folder, OFFLINE_FOLDER), open_store)
+    return offline_store.open_run(Path(_trial().info.folder, OFFLINE_FOLDER), open_store)

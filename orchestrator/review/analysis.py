@@ -122,7 +122,7 @@ class Analysis:
 
     @cached_property
     def loss_cap(self) -> float:
-        """Return the worst finite loss, or Tukey's outer fence if lower, so that no outlier sets the scale."""
+        """Return the worst finite loss, or Tukey's outer fence if lower, so no outlier sets the scale."""
         first, third = np.quantile(self.typical_losses, [0.25, 0.75])
         fence, worst = third + 3 * (third - first), self.losses[np.isfinite(self.losses)].max()
         return float(min(fence, worst) if fence > self.losses.min() else worst)

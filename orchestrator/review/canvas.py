@@ -79,7 +79,7 @@ def style() -> Iterator[None]:
 
 
 class Canvas(Figure):
-    """Extends matplotlib's figure with panels and a legend. It needs no pyplot, and displays in a notebook."""
+    """Extends matplotlib's figure with panels and a legend. It displays in a notebook without pyplot."""
 
     def __init__(self, height: float) -> None:
         super().__init__((_INCHES, height), layout="constrained")

@@ -73,7 +73,8 @@ def _comparison_with_others(history: History, best: Trial) -> str:
     others = [trial for trial in history.contenders()[:2] if trial is not best]
     if not others:
         return "There is no other trial to compare it with."
-    return f"This value is from a single run. The next best is trial {others[0].number} at {number(others[0].value)}."
+    second = others[0]
+    return f"That is from a single run. The next best is trial {second.number} at {number(second.value)}."
 
 
 def best_parameters(history: History) -> dict[str, Any]:

@@ -184,7 +184,7 @@ class BucketStorage(Storage):
                     self.files.delete([_LEASE])
 
     def set_aside(self) -> str:
-        """Move all of the study's files to a new name, and return that name. The caller must hold the lock."""
+        """Move the study's files to a new name, and return that name. The caller must hold the lock."""
         name = self._backup_name()
         with self._as_input_errors(), ThreadPoolExecutor(_MAX_PARALLEL_REQUESTS) as pool:
             keys = sorted(set(self.files.names("")) - {_LEASE}, reverse=True)
@@ -198,7 +198,7 @@ class BucketStorage(Storage):
         return _SegmentWriter(self, intact_bytes)
 
     def copy_locally(self, offset: int, data: bytes) -> None:
-        """Write a segment into the local copy. Other readers may do so too, since they write the same bytes."""
+        """Write a segment into the local copy. Other readers may too, since they write the same bytes."""
         with self.journal.open("r+b") as file:
             file.seek(offset)
             file.write(data)

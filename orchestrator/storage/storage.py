@@ -162,7 +162,7 @@ class Storage:
 
     @contextmanager
     def recording(self) -> Iterator[Recorder]:
-        """Yield a recorder for the study, and create the study if it is new. The caller must hold the lock."""
+        """Yield a recorder for the study, which is created if it is new. The caller must hold the lock."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             recorder = Recorder(self)

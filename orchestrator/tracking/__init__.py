@@ -1,1 +1,1 @@
-"""MLflow as a copy of the journal."""
+"""Copies a study's journal and files to MLflow, from a process of its own."""

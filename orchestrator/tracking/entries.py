@@ -1,22 +1,22 @@
-"""The journal's names and values, in a form that MLflow takes."""
+"""Logs metrics, params and tags within MLflow's limits on names, lengths and batches, and searches runs."""
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
 NAME_TAG, PARENT_TAG = "mlflow.runName", "mlflow.parentRunId"
 OUR_PREFIX = "schuss."
 NESTED_TAG = "schuss.nested_in"  # on each run that a trial starts under its own: the id of the trial's run
-# A file in the spool's folder. It spares the follower a search for each trial that has no nested run.
+# A file in the trial's offline folder. Only a trial that has it needs a search for nested runs.
 NESTED_MARKER = "nested"
-# The further tags of a trial's run that follow the journal.
+# The other tags that Schuss sets on a trial's run.
 TRIAL_TAGS = frozenset(
     [
         "attempts",
@@ -35,9 +35,10 @@ TRIAL_TAGS = frozenset(
     ]
 )
 
-_USER_PREFIX = "logged."  # of the tag that keeps a value which the trial logged under a name that was taken
+_USER_PREFIX = "logged."  # of the tag for a value that the trial logs under a name already in use
 _VALUE_SEPARATOR = " | "
 _PARAM_TRIES = 3
+_PAGE_SIZE = 1000
 _KEY_LENGTH, _PARAM_LENGTH, _TAG_LENGTH = 250, 6000, 8000
 _BATCH_METRICS = 800  # of 1,000 entries in a batch, which leaves room for the others
 _BATCH_TEXTS = 100
@@ -45,12 +46,13 @@ _BATCH_BYTES = 400_000  # each for params and tags, of a request's 1 MB
 
 
 def milliseconds(seconds: float) -> int:
+    """Convert a time in seconds to MLflow's whole milliseconds."""
     return round(seconds * 1000)
 
 
 @lru_cache(maxsize=2**14)
-def key(name: str) -> str:
-    """A name that had to change gets a suffix, so that `a[0]` and `a(0)` stay apart."""
+def safe_key(name: str) -> str:
+    """Return a name that MLflow accepts. A changed name gets a suffix, so `a[0]` and `a(0)` stay distinct."""
     parts = re.sub(r"[^/\w.\- ]", "_", name).split("/")
     safe = "/".join(part if part.strip(".") else "_" for part in parts).replace("..", "._")
     if safe == name and len(name) <= _KEY_LENGTH:
@@ -59,14 +61,17 @@ def key(name: str) -> str:
     return f"{safe[: _KEY_LENGTH - 5]}-{digest}"
 
 
-def _text(value: Any, length: int) -> str:
-    # PostgreSQL refuses a NUL, and nothing takes half a surrogate pair.
+def _safe_text(value: Any, length: int) -> str:
+    # PostgreSQL refuses a NUL, and no store accepts a lone surrogate.
     text = str(value).replace("\0", "\\0").encode(errors="replace").decode()
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def tag_texts(tags: Mapping[str, Any]) -> dict[str, str]:
-    return {key(name): _text(value, _TAG_LENGTH) for name, value in tags.items() if value is not None}
+    """Return tags with valid names and text values, without those whose value is None."""
+    return {
+        safe_key(name): _safe_text(value, _TAG_LENGTH) for name, value in tags.items() if value is not None
+    }
 
 
 def log(
@@ -76,13 +81,31 @@ def log(
     params: Mapping[str, Any] | None = None,
     tags: Mapping[str, Any] | None = None,
 ) -> None:
-    """Sends any amount, in as few requests as MLflow's limits allow."""
-    # As `mlflow.log_params` writes them, so that a trial which logs its config again causes no conflict.
-    waiting_params = [Param(key(name), _text(value, _PARAM_LENGTH)) for name, value in (params or {}).items()]
-    waiting_tags = [RunTag(name, value) for name, value in tag_texts(tags or {}).items()]
+    """Log any number of metrics, params and tags, in as few requests as MLflow's limits allow."""
+    # Format params as `mlflow.log_params` does, so that a trial may log its config again.
+    pending_params = [
+        Param(safe_key(name), _safe_text(value, _PARAM_LENGTH)) for name, value in (params or {}).items()
+    ]
+    pending_tags = [RunTag(name, value) for name, value in tag_texts(tags or {}).items()]
     points = iter(metrics)
-    while any(batch := (list(islice(points, _BATCH_METRICS)), _take(waiting_params), _take(waiting_tags))):
+    while any(
+        batch := (list(islice(points, _BATCH_METRICS)), _pop_batch(pending_params), _pop_batch(pending_tags))
+    ):
         client.log_batch(run_id, *batch, synchronous=True)
+
+
+def search_runs(
+    client: MlflowClient, experiment: str, condition: str, view: int = ViewType.ACTIVE_ONLY
+) -> Iterator[Run]:
+    """Yield all runs of an experiment that match a filter, oldest first."""
+    token = None
+    while True:
+        page = client.search_runs(
+            [experiment], condition, view, _PAGE_SIZE, ["attributes.start_time ASC"], token
+        )
+        yield from page
+        if not (token := page.token):
+            return
 
 
 def user_tag(name: str) -> str:
@@ -102,24 +125,24 @@ def log_user_params(
         params: What to log.
         config: Values that the run will get as params, if it does not have them yet.
     """
-    coming = {name: _text(value, _PARAM_LENGTH) for name, value in (config or {}).items()}
+    expected = {name: _safe_text(value, _PARAM_LENGTH) for name, value in (config or {}).items()}
     for start in range(0, len(params), _BATCH_TEXTS):
         for tries_left in reversed(range(_PARAM_TRIES)):
             try:
-                _log_params_once(target, run_id, params[start : start + _BATCH_TEXTS], coming)
+                _log_params_once(target, run_id, params[start : start + _BATCH_TEXTS], expected)
                 break
             except MlflowException as error:  # another process may have logged one of them meanwhile
                 if not tries_left or error.error_code not in ("INVALID_PARAMETER_VALUE", "BAD_REQUEST"):
                     raise
 
 
-def _log_params_once(target: Any, run_id: str, params: Sequence[Param], coming: dict[str, str]) -> None:
+def _log_params_once(target: Any, run_id: str, params: Sequence[Param], expected: dict[str, str]) -> None:
     data = target.get_run(run_id).data
     new: dict[str, str] = {}
     tags: dict[str, str] = {}
     for param in params:
-        name, text = param.key, _text(param.value, _PARAM_LENGTH)
-        if text == (coming | new | data.params).get(name, text):
+        name, text = param.key, _safe_text(param.value, _PARAM_LENGTH)
+        if text == (expected | new | data.params).get(name, text):
             new |= {} if name in data.params else {name: text}
             continue
         tag = (_USER_PREFIX + name)[:_KEY_LENGTH]
@@ -127,17 +150,18 @@ def _log_params_once(target: Any, run_id: str, params: Sequence[Param], coming: 
         if earlier is None:
             tags[tag] = text
         elif text != earlier and text not in earlier.split(_VALUE_SEPARATOR):
-            tags[tag] = _text(earlier + _VALUE_SEPARATOR + text, _TAG_LENGTH)
+            tags[tag] = _safe_text(earlier + _VALUE_SEPARATOR + text, _TAG_LENGTH)
     if new or tags:
         target.log_batch(
             run_id, [], [Param(*each) for each in new.items()], [RunTag(*each) for each in tags.items()]
         )
 
 
-def _take(waiting: list[Any]) -> list[Any]:
-    taken: list[Any] = []
+def _pop_batch(pending: list[Any]) -> list[Any]:
+    """Remove and return as many params or tags as fit in one request."""
+    batch: list[Any] = []
     size = 0
-    while waiting and len(taken) < _BATCH_TEXTS and size < _BATCH_BYTES:
-        taken.append(waiting.pop())
-        size += len(ascii(taken[-1].value))
-    return taken
+    while pending and len(batch) < _BATCH_TEXTS and size < _BATCH_BYTES:
+        batch.append(pending.pop())
+        size += len(ascii(batch[-1].value))
+    return batch

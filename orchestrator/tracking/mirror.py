@@ -1,4 +1,4 @@
-"""Makes MLflow equal to the journal, from wherever it stands. Sending twice changes nothing."""
+"""Brings MLflow up to date with the journal, from any state. Sending a record twice changes nothing."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -7,6 +7,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Self
 
+import mlflow
+from mlflow import MlflowClient
 from mlflow.entities import ViewType
 
 from schuss.orchestrator.model.history import History
@@ -14,18 +16,36 @@ from schuss.orchestrator.model.retention import worth_keeping
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.storage.journal import JournalReader
 from schuss.orchestrator.storage.storage import Storage
-from schuss.orchestrator.tracking import entries, keepsakes
-from schuss.orchestrator.tracking.connection import connect, search
+from schuss.orchestrator.tracking import artifacts, entries, mlflow_internals
+from schuss.orchestrator.tracking.entries import search_runs
 from schuss.orchestrator.tracking.overview import Overview
-from schuss.orchestrator.tracking.study_run import StudyRun
-from schuss.orchestrator.tracking.target import Target
-from schuss.orchestrator.tracking.trial_run import NUMBER_TAG, TrialRun
+from schuss.orchestrator.tracking.runs import NUMBER_TAG, StudyRun, TrialRun
+from schuss.orchestrator.tracking.target import Target, artifact_root
 
 _ROUND_SECONDS = 1.0
-_UPLOADS_AT_ONCE = 4
+_MAX_PARALLEL_UPLOADS = 4
 
 
-def _for_a_round(numbers: list[int]) -> Iterator[int]:
+def connect(target: Target) -> tuple[MlflowClient, str]:
+    """Return a client and the experiment's id. Create the embedded store and the experiment if needed."""
+    if target.store:
+        mlflow_internals.create_store(target.store)
+        mlflow_internals.reduce_fsyncs()
+    mlflow.set_tracking_uri(target.uri)
+    client = MlflowClient(target.uri)
+    experiment = client.get_experiment_by_name(target.experiment)
+    if experiment is None:
+        location = str(artifact_root(target.store)) if target.store else None
+        tags = mlflow_internals.EXPERIMENT_KIND_TAGS
+        return client, client.create_experiment(target.experiment, location, tags)
+    if experiment.lifecycle_stage != "active":
+        raise RuntimeError(
+            f"the experiment {target.experiment} is deleted; restore it, or set mlflow.experiment"
+        )
+    return client, experiment.experiment_id
+
+
+def _until_round_ends(numbers: list[int]) -> Iterator[int]:
     deadline = time.monotonic() + _ROUND_SECONDS
     for number in numbers:
         yield number
@@ -34,20 +54,27 @@ def _for_a_round(numbers: list[int]) -> Iterator[int]:
 
 
 class Mirror:
-    """Serves one connection. After a fault a new one asks MLflow what it has."""
+    """Copies a study to MLflow over one connection. After an error, a new mirror finds out what arrived.
+
+    Args:
+        target: Where to copy the study.
+        storage: The study's journal and files.
+        code_folder: The folder of the user's code, which the exported model may need.
+        send: Takes the ids of new runs, as the fields of a `tracked` record.
+    """
 
     def __init__(
-        self, target: Target, storage: Storage, code_folder: Path, tell: Callable[..., None]
+        self, target: Target, storage: Storage, code_folder: Path, send: Callable[..., None]
     ) -> None:
-        self._files, self._code_folder, self._tell = storage.files, code_folder, tell
+        self._files, self._code_folder, self._send = storage.files, code_folder, send
         self._client, experiment = connect(target)
         self._parent = StudyRun(
             self._client, experiment, storage.name, next(JournalReader(storage.journal).read())
         )
         self._reader, self._history = JournalReader(storage.journal), History(keep_reports=True)
         self._runs: dict[int, TrialRun] = {}
-        self._behind: dict[int, int] = {}  # by trial, the first record that MLflow may lack
-        self._uploader = ThreadPoolExecutor(_UPLOADS_AT_ONCE)
+        self._unsynced: dict[int, int] = {}  # by trial, the first record that MLflow may lack
+        self._uploader = ThreadPoolExecutor(_MAX_PARALLEL_UPLOADS)
         self._overview = Overview(
             self._client,
             self._parent,
@@ -66,7 +93,7 @@ class Mirror:
         self._uploader.shutdown(cancel_futures=True)
 
     def catch_up(self) -> bool:
-        """Works for about a second, and returns whether MLflow is level with the journal."""
+        """Copy new records for about a second, and return whether MLflow is now up to date."""
         self._read()
         created, unfinished = {}, self._history.unfinished
         if (
@@ -75,52 +102,53 @@ class Mirror:
             and not self._history.stop
             and self._history.settings.is_built_in
         ):
-            keepsakes.load_exporter()
-        # Running trials first: people watch their curves, and they may wait for their run.
-        running = [number for number in unfinished if number in self._behind]
-        ended = [number for number in self._behind if number not in unfinished]
-        for number in chain(running, _for_a_round(ended)):
+            artifacts.load_exporter()
+        # Running trials come first, since users watch their curves and a trial may be waiting for its run.
+        running = [number for number in unfinished if number in self._unsynced]
+        ended = [number for number in self._unsynced if number not in unfinished]
+        for number in chain(running, _until_round_ends(ended)):
             run = self._runs[number]
             is_new = run.id is None
             if is_new:
                 run.create(self._parent.experiment, self._parent.id)
             if run.is_deleted or run.update(self._files, self._uploader):
-                del self._behind[number]
-                self._release(run)
+                del self._unsynced[number]
+                self._free_reports(run)
             if is_new:
                 created[number] = run.id
         if created:
-            self._tell(parent=self._parent.id, runs=created)
+            self._send(parent=self._parent.id, runs=created)
         self._update_parent()
-        if self._behind and all(self._runs[number].is_uploading for number in self._behind):
+        if self._unsynced and all(self._runs[number].is_uploading for number in self._unsynced):
             time.sleep(0.02)
-        return not self._behind
+        return not self._unsynced
 
     def finish(self) -> None:
-        self._update_parent(at_once=True)
+        """Send what is due only at the end: the best trials' large files, the model and the last pictures."""
+        self._update_parent(force=True)
         if self._history.stop.get("state") == "finished":
-            self._send_keepsakes()
+            self._send_final_artifacts()
         if self._history.run:
             self._overview.finish()
 
-    def _send_keepsakes(self) -> None:
+    def _send_final_artifacts(self) -> None:
         history = self._history
         for trial in worth_keeping(history, history.ranked()):
-            if trial.end.keys() & {"checkpoint", "outputs"} and (run_id := self._live_run_id(trial)):
-                keepsakes.send_large_files(self._client, run_id, trial, self._files)
-        if history.best and history.settings.is_built_in and (run_id := self._live_run_id(history.best)):
-            keepsakes.send_model(self._client, run_id, history.best, self._files, self._code_folder)
+            if trial.end.keys() & {"checkpoint", "outputs"} and (run_id := self._active_run_id(trial)):
+                artifacts.send_large_files(self._client, run_id, trial, self._files)
+        if history.best and history.settings.is_built_in and (run_id := self._active_run_id(history.best)):
+            artifacts.send_model(self._client, run_id, history.best, self._files, self._code_folder)
 
-    def _live_run_id(self, trial: Trial) -> str | None:
+    def _active_run_id(self, trial: Trial) -> str | None:
         run_id = self._runs[trial.number].id
         return run_id if run_id and self._client.get_run(run_id).info.lifecycle_stage == "active" else None
 
-    def _update_parent(self, at_once: bool = False) -> None:
+    def _update_parent(self, force: bool = False) -> None:
         history = self._history
         if history.run:
-            synced = min(self._behind.values(), default=history.revision + 1) - 1
+            synced = min(self._unsynced.values(), default=history.revision + 1) - 1
             best_run_id = self._runs[history.best.number].id if history.best else None
-            self._parent.update(history, synced, best_run_id, at_once)
+            self._parent.update(history, synced, best_run_id, force)
             self._overview.update()
 
     def _read(self) -> None:
@@ -138,34 +166,36 @@ class Mirror:
                 touched = history.trials.values()
             for each in touched:
                 if history.revision > self._parent.synced:
-                    self._behind.setdefault(each.number, history.revision)
+                    self._unsynced.setdefault(each.number, history.revision)
                 else:
                     self._runs[each.number].sent_reports = len(each.reports)
-                    self._release(self._runs[each.number])
+                    self._free_reports(self._runs[each.number])
 
-    def _release(self, run: TrialRun) -> None:
-        """Frees the reports of a trial that cannot run again."""
+    def _free_reports(self, run: TrialRun) -> None:
+        """Free the reports of a trial that cannot run again."""
         if run.trial.is_scored:
             run.trial.reports.clear()
             run.sent_reports = 0
 
     def _find_runs(self) -> None:
-        """The journal may lack an id that MLflow gave, or name a run that MLflow has lost."""
-        parent, unsure = self._parent.id, {}
+        """Match trials with their runs. The journal may lack a run's id, or name a run that MLflow lost."""
+        parent, unverified = self._parent.id, {}
         for number, run in self._runs.items():
-            if number in self._behind or run.trial.parent_run_id != parent:
-                unsure[number] = run
+            if number in self._unsynced or run.trial.parent_run_id != parent:
+                unverified[number] = run
             else:
                 run.id = run.trial.run_id
-        if unsure:
-            since = entries.milliseconds(min(run.trial.created for run in unsure.values()))
+        if unverified:
+            since = entries.milliseconds(min(run.trial.created for run in unverified.values()))
             condition = f"tags.`mlflow.parentRunId` = '{parent}' and attributes.start_time >= {since}"
-            for found in search(self._client, self._parent.experiment, condition, ViewType.ALL):
+            for found in search_runs(self._client, self._parent.experiment, condition, ViewType.ALL):
                 tag = found.data.tags.get(NUMBER_TAG, "")
-                known = unsure.get(int(tag)) if tag.isdecimal() else None
-                # A power cut can take a trial from the journal, whose number then goes to another.
+                known = unverified.get(int(tag)) if tag.isdecimal() else None
+                # Compare start times too: a power cut can lose a trial, and its number is then reused.
                 if known and found.info.start_time == entries.milliseconds(known.trial.created):
                     known.id, known.status = found.info.run_id, found.info.status
                     known.is_deleted = found.info.lifecycle_stage != "active"
-        news = {number: run.id for number, run in unsure.items() if run.id and run.id != run.trial.run_id}
-        self._tell(parent=parent, runs=news)
+        new_ids = {
+            number: run.id for number, run in unverified.items() if run.id and run.id != run.trial.run_id
+        }
+        self._send(parent=parent, runs=new_ids)

@@ -1,28 +1,49 @@
-"""Which MLflow a study goes to."""
+"""Determines the MLflow tracking store and experiment that a study is copied to.
+
+Trials import this module, so it imports neither MLflow nor the study's settings.
+"""
 
 import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote, urlsplit
 
 from schuss.orchestrator.model.secrets import HIDDEN, hide_credentials
-from schuss.orchestrator.storage.stored_study import open_storage
-from schuss.orchestrator.study.study_file import StudyFile
-from schuss.orchestrator.tracking.address import SQLITE, store_uri
+
+if TYPE_CHECKING:
+    from schuss.orchestrator.study.study_file import StudyFile
 
 STORE_FILE = "mlflow.db"
+STUDY_TAG = "schuss.study"  # on a parent run: the id of its study
+_SQLITE = "sqlite:///"
+
+
+def store_uri(store: Path) -> str:
+    """Return the tracking URI of an SQLite file."""
+    return _SQLITE + "".join(quote(letter) if letter in "%?#" else letter for letter in str(store))
+
+
+def artifact_root(store: Path) -> Path:
+    """Return the folder for the artifacts of an embedded store."""
+    return store.with_name("mlartifacts")
 
 
 @dataclass(frozen=True)
 class Target:
-    uri: str  # may hold a password
+    """Names an experiment in a tracking store. `str(target)` gives the address without credentials."""
+
+    uri: str  # may contain a password
     experiment: str
     store: Path | None  # the embedded store's file, if that is the target
 
     @classmethod
-    def of(cls, study: StudyFile) -> "Target":
+    def of(cls, study: "StudyFile") -> "Target":
+        """Return a study's target: `mlflow.uri`, or else MLFLOW_TRACKING_URI, or else the embedded store."""
+        from schuss.orchestrator.storage.stored_study import open_storage
+
         settings = study.settings
         experiment = settings.mlflow.experiment or settings.name
         uri = settings.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI")
@@ -33,25 +54,35 @@ class Target:
 
     @classmethod
     def at(cls, uri: str, experiment: str, base: Path) -> "Target":
-        if uri.startswith(SQLITE):
-            uri = f"{SQLITE}{base / uri.removeprefix(SQLITE)}"
+        """Return the target at a tracking URI. A relative path to an SQLite file starts at `base`."""
+        if uri.startswith(_SQLITE):
+            uri = f"{_SQLITE}{base / uri.removeprefix(_SQLITE)}"
         return cls(uri, experiment, None)
 
     def __str__(self) -> str:
         return str(self.store or hide_credentials(self.uri))
 
     def is_missing_file(self) -> bool:
-        """MLflow would create it just to read it."""
-        return self.uri.startswith(SQLITE) and not Path(unquote(self.uri.removeprefix(SQLITE))).exists()
+        """Return whether the target is an SQLite file that does not exist. Even a read would create it."""
+        return self.uri.startswith(_SQLITE) and not Path(unquote(self.uri.removeprefix(_SQLITE))).exists()
 
     def explain(self, error: Exception) -> str:
-        """A fault in one line, without a secret that a server or a library may have echoed."""
-        text = str(error)
+        """Describe an error in one line, without any secret that a server or a library may have quoted."""
+        text = _system_error(error) or str(error)
         secrets = [value for name, value in os.environ.items() if re.search("TOKEN|PASSWORD|SECRET", name)]
         with suppress(ValueError):
             secrets.append(unquote(urlsplit(self.uri).password or ""))
         for secret in secrets:
             text = text.replace(secret, HIDDEN) if len(secret) > 3 else text
-        if found := re.search(r"\[Errno -?\d+\] ([^\"')]+)", text):
-            return found[1]
         return hide_credentials(" ".join(text.split()))[:300].rstrip(".") or type(error).__name__
+
+
+def _system_error(error: BaseException | None) -> str | None:
+    """Return the operating system's error behind an exception, such as "Connection refused", if any."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, OSError) and isinstance(error.errno, int) and error.strerror:
+            return error.strerror
+        seen.add(id(error))
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+    return None

@@ -2,46 +2,73 @@
 
 import os
 import socket
-import sqlite3
 import sys
-from contextlib import closing, suppress
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 from schuss.orchestrator.environment import QUIET_MLFLOW
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.tracking.address import store_uri
-from schuss.orchestrator.tracking.pages import STUDY_TAG, run_page
+from schuss.orchestrator.storage.stored_study import storage_of
+from schuss.orchestrator.study.study_file import StudyFile
+from schuss.orchestrator.tracking.mlflow_internals import latest_study_pages
+from schuss.orchestrator.tracking.target import STORE_FILE, Target, artifact_root, store_uri
 
-HOST = "127.0.0.1"
-_MOST_PAGES = 8
-
-
-def study_pages(store: Path, name: str | None) -> dict[str, str]:
-    """The pages of the latest studies, by name. Asking through MLflow would add seconds to the start."""
-    query = """
-        SELECT name, experiment_id, run_uuid, max(start_time) AS start FROM runs JOIN tags USING (run_uuid)
-        WHERE key = ? AND lifecycle_stage = 'active' AND name = coalesce(?, name)
-        GROUP BY name ORDER BY start DESC LIMIT ?"""
-    with closing(sqlite3.connect(store)) as database, suppress(sqlite3.Error):
-        rows = database.execute(query, (STUDY_TAG, name, _MOST_PAGES))
-        return {study: run_page(experiment, run) for study, experiment, run, _ in rows}
-    return {}
+_HOST = "127.0.0.1"
 
 
-def check_port(port: int) -> None:
+def open_ui(
+    study: StudyFile | None,
+    port: int,
+    notify: Callable[[str], None],
+    command_for: Callable[[StudyFile, str], str],
+    was_submitted: Callable[[StudyFile], bool],
+) -> str:
+    """Replace this process with MLflow's server. If the study is tracked elsewhere, return where instead.
+
+    Args:
+        study: The study whose store to serve. None serves the store in `./.schuss`.
+        port: The port to listen on, on the loopback interface.
+        notify: Shows a message to the user.
+        command_for: Returns the command line that runs a subcommand on a study.
+        was_submitted: Returns whether a study was sent to a cluster.
+
+    Raises:
+        InputError: If the store does not exist, or the port cannot be used.
+    """
+    store, remedy = Path(".schuss", STORE_FILE).absolute(), "name a study file"
+    if study:
+        target = Target.of(study)
+        if target.store is None:
+            return f"This study is tracked at {target}"
+        store = target.store
+        remedy = f"`{command_for(study, 'sync' if storage_of(study).exists() else 'run')}` creates it"
+        if was_submitted(study) and "://" not in study.settings.storage:
+            remedy = f"it is on the cluster, but `{command_for(study, 'report')}` works from here"
+    if not store.exists():
+        raise InputError(f"there is no MLflow store at {store}; {remedy}")
+    _check_port(port)
+    notify(f"Starting MLflow's UI at http://{_HOST}:{port}. Press Ctrl-C to stop it.")
+    for name, page in latest_study_pages(store, study.settings.name if study else None).items():
+        notify(f"  {name}: http://{_HOST}:{port}/{page}")
+    notify('If MLflow shows its pages for GenAI, choose "Model training" at the top left.')
+    return _exec_server(store, port)
+
+
+def _check_port(port: int) -> None:
     try:
-        socket.create_server((HOST, port)).close()
+        socket.create_server((_HOST, port)).close()
     except OSError as error:
         raise InputError(
             f"port {port} cannot be used ({os.strerror(error.errno or 0)}); choose another with --port"
         ) from None
 
 
-def serve(store: Path, port: int) -> NoReturn:
-    """Becomes the server, so that a signal to this process ends it."""
-    options = ["--backend-store-uri", store_uri(store), "--host", HOST, "--port", str(port), "--workers", "1"]
-    options += ["--no-serve-artifacts", "--default-artifact-root", str(store.with_name("mlartifacts"))]
-    options += ["--registry-store-uri", store_uri(store), "--uvicorn-opts", "--log-level warning"]
-    environment = {"PYTHONWARNINGS": "ignore", **os.environ, **QUIET_MLFLOW}  # MLflow's own deprecations
+def _exec_server(store: Path, port: int) -> NoReturn:
+    """Replace this process with the server, so that a signal to this process stops the server."""
+    uri = store_uri(store)
+    options = ["--backend-store-uri", uri, "--host", _HOST, "--port", str(port), "--workers", "1"]
+    options += ["--no-serve-artifacts", "--default-artifact-root", str(artifact_root(store))]
+    options += ["--registry-store-uri", uri, "--uvicorn-opts", "--log-level warning"]
+    environment = {"PYTHONWARNINGS": "ignore", **os.environ, **QUIET_MLFLOW}  # hides MLflow's deprecations
     os.execve(sys.executable, [sys.executable, "-P", "-m", "mlflow", "server", *options], environment)

@@ -24,10 +24,10 @@ def test_a_study_goes_on_after_each_kind_of_signal_and_is_then_extended(workspac
         wait_for(lambda: [len(trial.attempts) for trial in held(workspace) if trial.run_id] == [attempts] * 2)  # noqa: B023
         # As from a scheduler that tells every process of the job: this one must wait for the driver's word.
         children = psutil.Process(process.pid).children()
-        (follower,) = (child for child in children if child.cmdline()[-1].endswith("follower"))
-        follower.terminate()
+        (sync_worker,) = (child for child in children if child.cmdline()[-1].endswith("sync_worker"))
+        sync_worker.terminate()
         time.sleep(0.5)
-        assert follower.status() != psutil.STATUS_ZOMBIE
+        assert sync_worker.status() != psutil.STATUS_ZOMBIE
         os.killpg(process.pid, number)
         workspace.finish(process, 130 if number == signal.SIGINT else -number)
         if number == signal.SIGINT:

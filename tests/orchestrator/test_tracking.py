@@ -27,10 +27,10 @@ def folder(tmp_path, empty_store):
 
 
 def copy(folder, run):
-    """One connection, as the follower makes it."""
+    """Copy the study to MLflow over one connection, as the sync worker does."""
     study = folder.study
     with Mirror(
-        Target.of(study), storage_of(study), study.folder, lambda **news: run.record("tracked", **news)
+        Target.of(study), storage_of(study), study.folder, lambda **ids: run.record("tracked", **ids)
     ) as mirror:
         while not mirror.catch_up():
             pass
@@ -39,8 +39,8 @@ def copy(folder, run):
 
 @given(st.text(max_size=300), st.text(max_size=300))
 def test_any_name_becomes_a_key_of_its_own_that_mlflow_takes(name, other):
-    _validate_metric_name(entries.key(name))
-    assert (entries.key(name) == entries.key(other)) == (name == other)
+    _validate_metric_name(entries.safe_key(name))
+    assert (entries.safe_key(name) == entries.safe_key(other)) == (name == other)
 
 
 def test_sending_again_doubles_nothing(folder):

@@ -16,7 +16,7 @@ def simulate(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained(simulate):
-    """A study on four GPUs with completed, stopped and diverged trials. Tests add nothing to it."""
+    """Return a study on four GPUs with completed, stopped and diverged trials. Tests must not change it."""
     start = [{"lr": 0.9, "momentum": 0.99}, {"lr": 0.1, "momentum": 0.998}, {"lr": 0.002, "momentum": 0.6}]
     settings = {"searcher": "gp", "trials": 40, "epochs": 9, "resources": {"gpus": 1}, "start": start}
     return simulate(training, GPUS, name="net", space=TRAINING_SPACE, **settings).finish()
@@ -37,7 +37,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """A laptop's window. `foreign` lists the requests for other hosts, none of which is let through."""
+    """Yield a laptop-sized page. Requests to other hosts are blocked, and listed in `foreign`."""
     context = browser.new_context(viewport={"width": 1440, "height": 900})
     context.set_default_timeout(120_000)
     opened = context.new_page()

@@ -67,14 +67,14 @@ def test_no_wider_range_for_a_best_inside_or_at_zero(simulate, x):
     assert not advice_of(simulate(bowl(x=x), space=CUBE, trials=40).climb(), "bound")
 
 
-def test_no_wider_range_for_an_idle_parameter_or_along_a_ridge(simulate):
+def test_no_wider_range_for_an_irrelevant_parameter_or_along_a_ridge(simulate):
     start = [{"lr": 0.25, "momentum": 0.5, "optimizer": "nag", "model.width": 512, "dropout": 0.5}]
     study = simulate(training, space=TRAINING_SPACE, epochs=1, start=start, trials=80).finish()
     assert study.history.best.number == 0
     assert [each.parameter for each in advice_of(study, "bound")] == ["model.width"]
 
 
-def test_only_the_idle_parameter_has_no_effect(simulate):
+def test_only_the_irrelevant_parameter_has_no_effect(simulate):
     found = advice_of(simulate(bowl(z_weight=0), space=CUBE, trials=100), "no effect")
     assert [each.parameter for each in found] == ["z"]
 
@@ -87,7 +87,7 @@ def test_a_parameter_that_decides_among_the_good_trials_has_an_effect(simulate):
     assert [each.parameter for each in advice_of(study, "no effect")] == ["y"]
 
 
-def test_a_parameter_that_keeps_a_constraint_is_not_called_idle(simulate):
+def test_a_parameter_that_keeps_a_constraint_is_not_called_irrelevant(simulate):
     def trial(c, rng):
         return {"loss": bowl(z_weight=0)(c, rng), "latency": c["z"]}
 
@@ -118,7 +118,7 @@ def test_a_tie_is_named(simulate):
     assert advice.headline == "30 trials tie for the best loss."
 
 
-def test_a_settled_search_is_told_to_stop(simulate):
+def test_a_converged_search_is_told_to_stop(simulate):
     study = simulate(bowl(), space=CUBE, trials=100, start=[{"x": 0.3, "y": 0.6, "z": 0.4}])
     assert [each.kind for each in advice_of(study)] == ["converged"]
 
@@ -130,7 +130,7 @@ def test_a_search_that_still_gains_is_told_to_go_on(simulate):
     assert not advice_of(study, "converged")
 
 
-def test_a_plateau_of_luck_is_not_convergence(simulate):
+def test_a_plateau_after_a_lucky_start_is_not_convergence(simulate):
     space = dict.fromkeys("abcd", UNIT)
     start = [dict.fromkeys("abcd", 0.55)]
     study = simulate(

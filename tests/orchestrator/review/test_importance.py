@@ -21,7 +21,7 @@ def shares(simulation):
 
 
 @pytest.mark.parametrize("search", [Simulation.climb, Simulation.finish])
-def test_a_sum_is_split_by_its_squared_weights_however_the_search_crowds(simulate, search):
+def test_a_sum_is_split_by_its_squared_weights_however_concentrated_the_search(simulate, search):
     study = search(simulate(lambda c, _: 3 * c["x"] + c["y"], space=CUBE))
     assert shares(study) == pytest.approx({"x": 0.9, "y": 0.1, "z": 0}, abs=0.04)
 
@@ -40,7 +40,7 @@ def test_choices_and_log_ranges_when_maximising(simulate):
     assert shares(study) == pytest.approx({"kind": 2 / 5, "rate": 3 / 5}, abs=0.06)
 
 
-def test_one_blow_up_does_not_decide(simulate):
+def test_one_outlier_does_not_decide(simulate):
     study = simulate(lambda c, _: 1e9 if c["z"] == 1 else 3 * c["x"] + c["y"], space=CUBE, trials=120)
     found = shares(study.add({"x": 1.0, "y": 0.5, "z": 1}))
     assert found["x"] > 0.7 > 0.2 > found["z"]
@@ -55,7 +55,7 @@ def test_the_interval_narrows_with_more_trials(simulate):
     assert width(200) < width(20) / 2
 
 
-def test_pure_noise_is_known_for_what_it_is(simulate):
+def test_pure_noise_is_not_predictable(simulate):
     assert not Analysis(simulate(lambda _, rng: rng.normal(), space=CUBE).finish().history).is_predictable
     assert Analysis(simulate(lambda c, _: c["x"], space=CUBE).finish().history).is_predictable
 

@@ -12,14 +12,15 @@ from simulation import UNIT
 from workspace import wait_for
 
 from schuss.orchestrator.tracking import overview
-from schuss.orchestrator.tracking.connection import connect
-from schuss.orchestrator.tracking.description import Drawing, describe, escape
-from schuss.orchestrator.tracking.study_run import StudyRun
+from schuss.orchestrator.tracking.mirror import connect
+from schuss.orchestrator.tracking.overview import describe, escape
+from schuss.orchestrator.tracking.plot_worker import RenderedReport
+from schuss.orchestrator.tracking.runs import StudyRun
 from schuss.orchestrator.tracking.target import Target
 
 
-class Follower:
-    """An overview on a real store, with a clock that the test moves."""
+class OverviewHarness:
+    """Runs an overview on a real store, with a clock that the test moves."""
 
     def __init__(self, study):
         self.now, self.study, storage = 0.0, study, study.storage
@@ -59,71 +60,71 @@ def study(simulate, empty_store):
 
 
 @pytest.fixture
-def painters(monkeypatch):
-    """The processes that were started to draw."""
+def plot_workers(monkeypatch):
+    """Return a list that collects the plot workers as they start."""
     started, start = [], subprocess.Popen
 
     def record(command, **options):
         process = start(command, **options)
-        started.extend([process] * ("schuss.orchestrator.tracking.painter" in command))
+        started.extend([process] * ("schuss.orchestrator.tracking.plot_worker" in command))
         return process
 
     monkeypatch.setattr(overview.subprocess, "Popen", record)
     return started
 
 
-def test_pictures_are_refreshed_at_low_priority_and_once_more_at_the_end(study, painters):
-    follower = Follower(study.run(2))
-    assert f"/runs/{run_id(study.history.best)}?" in follower.after(0)
-    assert not painters
-    assert "![" not in follower.after(20)
-    wait_for(lambda: psutil.Process(painters[0].pid).nice() > os.nice(0))
-    assert "Still running." in wait_for(lambda: "![" in follower.after(0) and follower.description)
-    assert follower.pictures == ["pictures/progress.svg", "pictures/timeline.svg"]
+def test_pictures_are_refreshed_at_low_priority_and_once_more_at_the_end(study, plot_workers):
+    harness = OverviewHarness(study.run(2))
+    assert f"/runs/{run_id(study.history.best)}?" in harness.after(0)
+    assert not plot_workers
+    assert "![" not in harness.after(20)
+    wait_for(lambda: psutil.Process(plot_workers[0].pid).nice() > os.nice(0))
+    assert "Still running." in wait_for(lambda: "![" in harness.after(0) and harness.description)
+    assert harness.pictures == ["pictures/progress.svg", "pictures/timeline.svg"]
 
     study.run(1)
-    assert "3 of 6" in follower.after(10)
-    assert len(painters) == 1, "too soon"
-    follower.after(600)
-    assert len(painters) == 2
+    assert "3 of 6" in harness.after(10)
+    assert len(plot_workers) == 1, "too soon"
+    harness.after(600)
+    assert len(plot_workers) == 2
 
     study.finish()
-    follower.after(0)
-    assert painters[1].wait() != 0, "a drawing of an earlier state is not waited for"
-    follower.overview.finish()
-    assert len(painters) == 3
-    assert "Finished: all 6 trials have run." in follower.description
-    assert "&trials=6)" in follower.description
+    harness.after(0)
+    assert plot_workers[1].wait() != 0, "pictures of an earlier state are not waited for"
+    harness.overview.finish()
+    assert len(plot_workers) == 3
+    assert "Finished: all 6 trials have run." in harness.description
+    assert "&trials=6)" in harness.description
 
-    before = follower.tags
-    again = Follower(study.begin(after=60).finish())
+    before = harness.tags
+    again = OverviewHarness(study.begin(after=60).finish())
     again.after(0)
     again.overview.finish()
-    assert len(painters) == 3, "MLflow has the current pictures"
+    assert len(plot_workers) == 3, "MLflow has the current pictures"
     assert again.tags == before
 
 
-def test_an_interrupt_does_not_wait_for_pictures(study, painters):
-    follower = Follower(study.run(2))
-    follower.after(0)
+def test_an_interrupt_does_not_wait_for_pictures(study, plot_workers):
+    harness = OverviewHarness(study.run(2))
+    harness.after(0)
     study.record("stop", state="interrupted", reason="interrupted; the same command goes on from here")
-    follower.after(0)
-    follower.overview.finish()
-    assert "Interrupted; the same command" in follower.description
-    assert not painters
+    harness.after(0)
+    harness.overview.finish()
+    assert "Interrupted; the same command" in harness.description
+    assert not plot_workers
 
 
-def test_a_failure_to_draw_is_told_and_tried_again(study, painters):
+def test_a_failure_to_draw_is_reported_and_retried(study, plot_workers):
     journal = study.finish().storage.journal
-    follower, whole = Follower(study), journal.read_bytes()
+    harness, whole = OverviewHarness(study), journal.read_bytes()
     journal.write_bytes(b"damaged\n" + whole)
-    follower.overview.finish()
-    assert "this record is damaged" in follower.tags[overview.ERROR_TAG]
-    assert follower.description.startswith("**Best: ")
+    harness.overview.finish()
+    assert "this record is damaged" in harness.tags[overview.ERROR_TAG]
+    assert harness.description.startswith("**Best: ")
     journal.write_bytes(whole)
-    Follower(study).overview.finish()
-    assert follower.tags[overview.ERROR_TAG] == ""
-    assert follower.pictures
+    OverviewHarness(study).overview.finish()
+    assert harness.tags[overview.ERROR_TAG] == ""
+    assert harness.pictures
 
 
 @pytest.mark.parametrize(
@@ -146,7 +147,7 @@ def test_the_description_links_the_front_and_fits_in_a_tag(simulate):
         mode=["min", "max"],
         trials=40,
     )
-    text = describe(study.finish().history, Drawing(), "1", "parent", run_id)
+    text = describe(study.finish().history, RenderedReport(), "1", "parent", run_id)
     assert "**Pareto front (10 of 40)**" in text
     assert text.count("- [trial ") == 10
     assert len(text) <= 5000
@@ -154,7 +155,7 @@ def test_the_description_links_the_front_and_fits_in_a_tag(simulate):
 
 def test_the_description_has_the_reruns_and_dates_old_advice(simulate):
     study = simulate(lambda c, rng: c["x"] + rng.normal(0, 0.1), space={"x": UNIT}).run(4).confirm(2, 3)
-    text = describe(study.history, Drawing(3, [("Widen it.", "Why.")]), "1", "parent", run_id)
+    text = describe(study.history, RenderedReport(3, [("Widen it.", "Why.")]), "1", "parent", run_id)
     assert text.count("On 3 fresh seeds its mean is") == 3
     assert "After 3 trials:\n\n- **Widen it.** Why." in text
 

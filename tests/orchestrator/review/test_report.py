@@ -32,7 +32,7 @@ def write(study):
 
 
 def read(study):
-    """The page's words, and those of each picture by its name."""
+    """Return the page's text, and the text of each picture by its name."""
     text, drawn = write(study).read_text(encoding="utf-8"), {}
     for name, data in re.findall(r'<section id="(\w+)">(?:(?!<section).)*?base64,([^"]+)', text, re.S):
         drawn[name] = list(ElementTree.fromstring(base64.b64decode(data)).itertext())
@@ -133,9 +133,9 @@ def test_users_text_stays_text(simulate, page):
 
 
 def test_the_page_works_offline_on_a_laptop(trained, page):
-    faults = []
-    page.on("pageerror", faults.append)
-    page.on("console", faults.append)
+    errors = []
+    page.on("pageerror", errors.append)
+    page.on("console", errors.append)
     page.set_viewport_size({"width": 1280, "height": 720})
     page.goto(write(trained).as_uri())
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 7
@@ -149,7 +149,7 @@ def test_the_page_works_offline_on_a_laptop(trained, page):
     page.get_by_label("Filter the trials").fill("diverged")
     diverged = sum(trial.state == "diverged" for trial in trained.history.trials.values())
     assert page.locator("#trials tbody tr:visible").count() == diverged > 0
-    assert faults == page.foreign == []
+    assert errors == page.foreign == []
 
 
 def test_the_pictures_show_the_journal(trained):
@@ -184,7 +184,7 @@ def test_the_timeline_keeps_apart_trials_on_one_node_and_cuts_out_a_pause(simula
     assert (axes.get_xlabel(), corners[:, 0].max() < 30) == ("seconds since the first trial", True)
 
 
-def test_a_model_that_foresees_nothing_says_so(simulate, trained):
+def test_a_model_that_predicts_nothing_says_so(simulate, trained):
     _, drawn = read(simulate(lambda _, rng: rng.normal(), space=SQUARE).finish())
     assert any("Do not rely" in words for words in drawn["importance"])
     assert not figures(trained)["importance"].get_supxlabel()

@@ -1,4 +1,4 @@
-"""`schuss trials`, `schuss best` and their twins in Python."""
+"""`schuss trials`, `schuss best` and their equivalents in Python."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""The driver's handle on the process that copies the journal to MLflow. No call here waits but the last."""
+"""Starts and supervises the sync worker from the driver, which itself never imports MLflow."""
 
 import json
 import os
@@ -19,88 +19,100 @@ from schuss.orchestrator.storage.stored_study import storage_of
 from schuss.orchestrator.study.study_file import StudyFile
 from schuss.orchestrator.tracking.target import Target
 
-_RUN_ID_PATIENCE_SECONDS = 120.0
-_INTERRUPT_PATIENCE_SECONDS = 10.0
+_RUN_ID_TIMEOUT_SECONDS = 120.0
+_INTERRUPT_TIMEOUT_SECONDS = 10.0
 _RESTART_SECONDS = 10.0
-# The follower tries again itself, with a look at what arrived.
+# The worker does its own retries, after it has checked what MLflow received.
 _CLIENT_DEFAULTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
 
 
 class Tracker:
+    """Runs the process that copies the journal to MLflow, for the duration of a `with` block.
+
+    No method blocks. Leaving the block waits until MLflow is up to date or has proved unreachable.
+
+    Args:
+        study: The study file.
+        recorder: Records the ids of the runs that MLflow creates.
+        notify: Shows a message to the user.
+    """
+
     def __init__(self, study: StudyFile, recorder: Recorder, notify: Callable[[str], None]) -> None:
         self.target = Target.of(study)
         self.problem: str | None = None  # why MLflow is behind
         self._study, self._recorder, self._notify = study, recorder, notify
-        self._news: SimpleQueue[dict[str, Any]] = SimpleQueue()
+        self._messages: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._parent: str | None = None
-        self._askers: dict[int, tuple[Callable[[str | None], Any], float]] = {}
+        self._run_id_requests: dict[int, tuple[Callable[[str | None], Any], float]] = {}
 
     def __enter__(self) -> Self:
         self._start()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        is_hurried = isinstance(error, Interrupted | KeyboardInterrupt)
+        is_interrupted = isinstance(error, Interrupted | KeyboardInterrupt)
         try:
-            if not is_hurried and self._process.poll() is not None:
+            if not is_interrupted and self._process.poll() is not None:
                 self._start()
             self._send("finish")
-            deadline = time.monotonic() + (_INTERRUPT_PATIENCE_SECONDS if is_hurried else float("inf"))
+            deadline = time.monotonic() + (_INTERRUPT_TIMEOUT_SECONDS if is_interrupted else float("inf"))
             while self._listener.is_alive() and time.monotonic() < deadline:
                 self._listener.join(0.05)
                 with suppress(SchussError):  # the ids are looked up again if the journal cannot take them
-                    self._take_news()
+                    self._read_messages()
         finally:
-            is_whole = not self._listener.is_alive() and self._process.wait() == 0
-            self._end_process()
+            is_complete = not self._listener.is_alive() and self._process.wait() == 0
+            self._stop_worker()
         with suppress(SchussError):
-            self._take_news()
-        if not is_whole:
+            self._read_messages()
+        if not is_complete:
             self.problem = self.problem or "it was still being written"
             self._notify(f"MLflow lacks part of the study ({self.problem}). `schuss sync` sends the rest.")
 
     def when_tracked(self, number: int, answer: Callable[[str | None], Any]) -> None:
-        """Answers with the id of the trial's run once it has one, or with None if MLflow is out of reach."""
-        self._askers[number] = answer, time.monotonic() + _RUN_ID_PATIENCE_SECONDS
+        """Call `answer` with the id of the trial's run once it exists, or with None if MLflow is down."""
+        self._run_id_requests[number] = answer, time.monotonic() + _RUN_ID_TIMEOUT_SECONDS
 
     def poll(self) -> None:
-        self._take_news()
+        """Handle the worker's messages, answer requests for run ids, and restart the worker if it died."""
+        self._read_messages()
         now = time.monotonic()
-        for number, (answer, deadline) in list(self._askers.items()):
+        for number, (answer, deadline) in list(self._run_id_requests.items()):
             trial = self._recorder.history.trials[number]
             is_tracked = self._parent is not None and trial.parent_run_id == self._parent
             if is_tracked or self.problem or now > deadline:
-                del self._askers[number]
+                del self._run_id_requests[number]
                 answer(trial.run_id if is_tracked and not self.problem else None)
         if now > self._started + _RESTART_SECONDS and not self._listener.is_alive():
             self._start()
 
-    def _take_news(self) -> None:
+    def _read_messages(self) -> None:
         with suppress(Empty):
             while True:
-                news = self._news.get_nowait()
-                if "problem" in news:
-                    self._note_problem(news["problem"])
+                message = self._messages.get_nowait()
+                if "problem" in message:
+                    self._note_problem(message["problem"])
                     continue
-                self._parent = news["parent"]
-                if news["runs"] or self._parent != self._recorder.history.parent_run_id:
-                    self._recorder.record("tracked", **news)
+                self._parent = message["parent"]
+                if message["runs"] or self._parent != self._recorder.history.parent_run_id:
+                    self._recorder.record("tracked", **message)
 
     def _note_problem(self, problem: str | None) -> None:
         if problem and not self.problem:
             self._notify(
-                f"MLflow at {self.target} cannot be written: {problem}. The journal keeps everything."
+                f"MLflow at {self.target} cannot be written: {problem}. "
+                "Nothing is lost, because the journal has it all."
             )
         elif self.problem and not problem:
-            self._notify("MLflow answers again, and is catching up.")
+            self._notify("MLflow can be reached again, and is catching up.")
         self.problem = problem
 
     def _start(self) -> None:
         if hasattr(self, "_process"):
-            self._end_process()
+            self._stop_worker()
         self._started = time.monotonic()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "schuss.orchestrator.tracking.follower"],
+            [sys.executable, "-P", "-m", "schuss.orchestrator.tracking.sync_worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # MLflow's own warnings may quote the address with its password
@@ -121,10 +133,10 @@ class Tracker:
         with lines:
             for line in lines:
                 if line.endswith(b"\n"):
-                    self._news.put(json.loads(line))
+                    self._messages.put(json.loads(line))
 
-    def _end_process(self) -> None:
-        """Its input's end tells the follower to go, with all that it started."""
+    def _stop_worker(self) -> None:
+        """Stop the worker. When its input closes, it kills itself and its children."""
         assert self._process.stdin
         with suppress(BrokenPipeError):
             self._process.stdin.close()
@@ -135,7 +147,7 @@ class Tracker:
 
 
 def sync(study: StudyFile, notify: Callable[[str], None]) -> Target:
-    """Sends MLflow what it lacks of a stored study."""
+    """Send MLflow whatever it lacks of a stored study, and return the target."""
     storage = storage_of(study)
     storage.require()
     with (

@@ -1,0 +1,136 @@
+"""Holds every use of MLflow on the driver's side that goes beyond its public interface.
+
+Each has its reason here, and a test in `tests/orchestrator/test_mlflow_internals.py`. Only a browser can show
+that the UI still understands the tags and links, which `tests/orchestrator/review/test_browser.py` does.
+Importing this module does not import MLflow.
+"""
+
+import json
+import sqlite3
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from schuss.orchestrator.tracking.target import STUDY_TAG, artifact_root, store_uri
+
+# Without these the UI opens its pages for GenAI traces. It sets both itself, and there is no API for them.
+EXPERIMENT_KIND_TAGS = {"mlflow.experimentKind": "custom_model_development"}
+_TRAINING_MODE = "workflowType=machine_learning"
+
+_MAX_STUDY_LINKS = 8
+
+
+def create_store(store: Path) -> None:
+    """Create an SQLite tracking store atomically, unless it exists.
+
+    MLflow refuses forever a file whose migrations were interrupted, so the store is built under another name.
+    This needs `SqlAlchemyStore`: `MlflowClient` cannot close the file before the rename or set the artifact
+    root, and inside a trial it is redirected to the very store that is being created.
+    """
+    import sqlalchemy
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    with FileLock(store.with_name("locks") / f".{store.name}"):
+        if store.exists():
+            return
+        partial = store.with_suffix(".partial")
+        for leftover in store.parent.glob(f"{partial.name}*"):
+            leftover.unlink()
+        sqlalchemy.event.listen(sqlalchemy.Engine, "connect", _set_synchronous_normal)
+        try:
+            SqlAlchemyStore(store_uri(partial), str(artifact_root(store))).engine.dispose()
+        finally:
+            sqlalchemy.event.remove(sqlalchemy.Engine, "connect", _set_synchronous_normal)
+        with closing(sqlite3.connect(partial)) as database:
+            database.execute("PRAGMA journal_mode=WAL")  # so that the UI and the study never block each other
+        partial.rename(store)
+
+
+def reduce_fsyncs() -> None:
+    """Make this process's future connections to SQLite stores wait for the disk less often.
+
+    MLflow has no option for this, so it is set through SQLAlchemy, which MLflow uses. A power cut can then
+    lose the last writes, which the journal still has, but cannot damage the store.
+    """
+    import sqlalchemy
+
+    if not sqlalchemy.event.contains(sqlalchemy.Engine, "connect", _set_synchronous_normal):
+        sqlalchemy.event.listen(sqlalchemy.Engine, "connect", _set_synchronous_normal)
+
+
+def _set_synchronous_normal(connection: Any, _: Any) -> None:
+    if isinstance(connection, sqlite3.Connection):
+        connection.execute("PRAGMA synchronous=NORMAL")
+
+
+def latest_study_pages(store: Path, name: str | None) -> dict[str, str]:
+    """Return the UI's pages of the latest studies by their names, or only of the study with this name.
+
+    This reads MLflow's tables directly, because importing MLflow would delay `schuss ui` by seconds.
+    If the tables have changed, the result is empty.
+    """
+    query = """
+        SELECT name, experiment_id, run_uuid, max(start_time) AS start FROM runs JOIN tags USING (run_uuid)
+        WHERE key = ? AND lifecycle_stage = 'active' AND name = coalesce(?, name)
+        GROUP BY name ORDER BY start DESC LIMIT ?"""
+    with closing(sqlite3.connect(store)) as database, suppress(sqlite3.Error):
+        rows = database.execute(query, (STUDY_TAG, name, _MAX_STUDY_LINKS))
+        return {study: run_page(experiment, run) for study, experiment, run, _ in rows}
+    return {}
+
+
+def run_artifact_folder(root: Path, run_id: str) -> Path:
+    """Return the folder of a run's artifacts, under the artifact location of its experiment.
+
+    `download_artifacts` cannot replace this. It follows the absolute path on the machine that logged the
+    files, and an offline store is read after it was copied to another place.
+    """
+    return root / run_id / "artifacts"
+
+
+def model_artifact_folders(root: Path) -> dict[str, Path]:
+    """Return the folders of an experiment's logged models by their ids. See `run_artifact_folder` for why."""
+    return {folder.parent.name: folder for folder in root.glob("models/*/artifacts")}
+
+
+def saved_view_tag(
+    view_id: str, name: str, created: int, run_filter: str, columns: list[str], is_ascending: bool
+) -> tuple[str, str]:
+    """Return the name and value of the experiment tag that the UI's "Save view" writes, which has no API.
+
+    Args:
+        view_id: The id that `view_page` takes.
+        name: The name that the UI shows.
+        created: The Unix time in milliseconds.
+        run_filter: The search filter that selects the runs.
+        columns: The columns to show. The runs are sorted by the first.
+        is_ascending: Whether the lowest value comes first.
+    """
+    state = {
+        "searchFilter": run_filter,
+        "orderByKey": columns[0],
+        "orderByAsc": is_ascending,
+        "selectedColumns": columns,
+    }
+    view = {"name": name, "createdAt": created, "state": json.dumps(state)}
+    return f"mlflow.sharedViewState.{view_id}", json.dumps(view)
+
+
+# MLflow does not document the UI's addresses. These are relative, so they work behind any host or prefix.
+
+
+def run_page(experiment: str, run_id: str, tab: str = "") -> str:
+    """Return the address of a run's page in the UI."""
+    return f"#/experiments/{experiment}/runs/{run_id}{tab}?{_TRAINING_MODE}"
+
+
+def view_page(experiment: str, view_id: str) -> str:
+    """Return the address of a saved view in the UI."""
+    return f"#/experiments/{experiment}/runs?viewStateShareKey={view_id}&{_TRAINING_MODE}"
+
+
+def artifact_url(run_id: str, path: str) -> str:
+    """Return the address from which the UI loads an artifact."""
+    return f"get-artifact?path={path}&run_uuid={run_id}"
