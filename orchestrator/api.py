@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 from schuss.orchestrator.launching.reading import find
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
-from schuss.orchestrator.review import downloading, selection, tables, winner
+from schuss.orchestrator.review import tables
+from schuss.orchestrator.review.best import best_as_row, download_trial
 from schuss.orchestrator.storage.stored_study import StoredStudy
 from schuss.orchestrator.study.study_file import StudyFile
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from schuss.orchestrator.review.advice import Advice
-    from schuss.orchestrator.review.findings import Findings
+    from schuss.orchestrator.review.analysis import Analysis
 
 
 class Study:
@@ -79,7 +80,7 @@ class Study:
             >>> study.trials(where="lr < 0.1 and state == 'completed'", sort="value", limit=5)
         """
         history = self._find().history
-        return _frame(history, selection.select(history, [where] if where else [], sort, limit))
+        return _frame(history, tables.select(history, [where] if where else [], sort, limit))
 
     def front(self) -> "pd.DataFrame":
         """Return the Pareto front as a table like that of `trials`.
@@ -103,7 +104,7 @@ class Study:
         """
         import pandas as pd
 
-        found = self._findings().importances
+        found = self._analysis().importances
         rows = [asdict(each) for each in found.values()]
         return pd.DataFrame(rows, pd.Index(found, name="parameter"), ["share", "low", "high"])
 
@@ -115,7 +116,7 @@ class Study:
         """
         from schuss.orchestrator.review.advice import advise
 
-        return advise(self._findings())
+        return advise(self._analysis())
 
     def figures(self) -> dict[str, "Figure"]:
         """Return the report's Matplotlib figures by name, as far as the study has the data for them.
@@ -123,9 +124,9 @@ class Study:
         Example:
             >>> study.figures()["progress"].savefig("progress.png")
         """
-        from schuss.orchestrator.review.figures import pictures
+        from schuss.orchestrator.review.report import pictures
 
-        return {picture.name: picture.figure for picture in pictures(self._findings())}
+        return {picture.name: picture.figure for picture in pictures(self._analysis())}
 
     def report(self, output: str | PathLike[str] | None = None) -> Path:
         """Write the HTML report, and return its path.
@@ -150,10 +151,10 @@ class Study:
             else find(self._file, logging.getLogger("schuss").warning)
         )
 
-    def _findings(self) -> "Findings":
-        from schuss.orchestrator.review.findings import Findings
+    def _analysis(self) -> "Analysis":
+        from schuss.orchestrator.review.analysis import Analysis
 
-        return Findings(self._find().history)
+        return Analysis(self._find().history)
 
     def best(self) -> dict[str, Any]:
         """Return the best trial, as `schuss best --json` prints it.
@@ -165,7 +166,7 @@ class Study:
             >>> study.best()["files"]["checkpoint"]
         """
         found = self._find()
-        return winner.best_as_row(found.history, found.address)
+        return best_as_row(found.history, found.address)
 
     def download(self, folder: str | PathLike[str], trial: int | None = None) -> Path:
         """Copy a trial's checkpoint, artifacts and other files to a folder, and return that folder.
@@ -178,7 +179,7 @@ class Study:
             >>> weights = torch.load(study.download("winner") / "best.pt")
         """
         found = self._find()
-        return downloading.download_trial(
+        return download_trial(
             found.history, found.files, trial, Path(folder), logging.getLogger("schuss").warning
         )
 
@@ -201,7 +202,7 @@ class Study:
         Example:
             >>> study.sync()
         """
-        from schuss.orchestrator.tracking.client import sync
+        from schuss.orchestrator.tracking.tracker import sync
 
         sync(self._file, notify=lambda _: None)
 

@@ -11,12 +11,12 @@ from schuss.orchestrator.errors import Interrupted, SchussError
 from schuss.orchestrator.execution.progress import Progress
 from schuss.orchestrator.execution.ray_session import ray_session
 from schuss.orchestrator.execution.run_start import frozen_project, resumed
-from schuss.orchestrator.review.winner import best_trial
+from schuss.orchestrator.review.best import best_trial
 from schuss.orchestrator.storage import added_configs
 from schuss.orchestrator.storage.storage import Recorder
 from schuss.orchestrator.storage.stored_study import StoredStudy
 from schuss.orchestrator.study.study_file import StudyFile
-from schuss.orchestrator.tracking.client import Tracker
+from schuss.orchestrator.tracking.tracker import Tracker
 from schuss.orchestrator.worker.project import Project
 
 _INTERRUPTED = "interrupted; the same command goes on from here"

@@ -15,8 +15,8 @@ from schuss.orchestrator.storage.files import (
     CHECKPOINTS,
     LARGE_OUTPUTS,
     LOG,
+    OFFLINE_FOLDER,
     OUTPUTS,
-    SPOOL,
     Files,
     link_or_copy,
 )
@@ -200,7 +200,7 @@ class MirroredFolder(TrialFolder):
 
     def publish(self) -> None:
         """Send the storage what has changed, and remove there what has been dropped here."""
-        stamps = self._stamps(self.path, [ARTIFACTS, OUTPUTS, LARGE_OUTPUTS, SPOOL])
+        stamps = self._stamps(self.path, [ARTIFACTS, OUTPUTS, LARGE_OUTPUTS, OFFLINE_FOLDER])
         with suppress(FileNotFoundError):
             stamps[LOG] = Stamp.of(self.log.stat())
         for name, stamp in stamps.items():
