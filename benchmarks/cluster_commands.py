@@ -1,6 +1,6 @@
-"""The time of the commands for clusters, on a real Ray cluster of two hosts and a real Kubernetes API server.
+"""Times the cluster commands on a real Ray cluster of two hosts and on a real Kubernetes API server.
 
-It needs what the cluster tests need. Ray's own commands do the same to the same folder, for comparison.
+It needs the same programs as the cluster tests. Ray's own commands run on the same folder, for comparison.
 """
 
 import argparse
@@ -28,20 +28,23 @@ LOG_LINE = "Trial 1234 completed: loss 0.12345 at epoch 10\n"
 
 
 def add_files(folder: Path, count: int, size: int) -> None:
+    """Write `count` files of `size` random bytes each."""
     rng = np.random.default_rng(0)
     for index in range(count):
         (folder / f"data/{index // 100}").mkdir(parents=True, exist_ok=True)
         (folder / f"data/{index // 100}/{index}").write_bytes(rng.bytes(size))
 
 
-def show(folder: Path, line: str, rival: list[str] | None = None) -> None:
+def time_command(folder: Path, line: str, baseline: list[str] | None = None) -> None:
+    """Print the time of a Schuss command, and of the matching `ray job` command if there is one."""
     text = f"  schuss {line}: {measured([*SCHUSS, *line.split()], folder):.2f} s"
-    if rival:
-        text += f"; ray job {rival[0]}: {measured([*RAY_JOB, *rival], folder):.2f} s"
+    if baseline:
+        text += f"; ray job {baseline[0]}: {measured([*RAY_JOB, *baseline], folder):.2f} s"
     print(text, flush=True)
 
 
 def on_ray(folder: Path, trials: int, files: int, megabytes: int) -> None:
+    """Time the commands for a submitted study of this size."""
     print(f"Ray: {trials:,} trials and log lines, {files:,} files of 4 kB, weights of {megabytes} MB")
     simulate(folder, trials, 6, 10)
     measured([*SCHUSS, "sync", "study.yaml"], folder)
@@ -51,28 +54,39 @@ def on_ray(folder: Path, trials: int, files: int, megabytes: int) -> None:
         stored = Storage(Path(shutil.move(folder / ".schuss", hosts.head.home)), "study")
         (artifacts := stored.folder / f"trials/{stored.read().best.number}/artifacts").mkdir(parents=True)
         (artifacts / "weights").write_bytes(os.urandom(megabytes * 10**6))
-        rival = ["submit", "--no-wait", "--submission-id=rival", "--working-dir=.", "--", "sleep", "3600"]
-        show(folder, f"submit study.yaml --no-wait --set trials={trials + 1}", rival)
+        baseline = [
+            "submit",
+            "--no-wait",
+            "--submission-id=baseline",
+            "--working-dir=.",
+            "--",
+            "sleep",
+            "3600",
+        ]
+        time_command(folder, f"submit study.yaml --no-wait --set trials={trials + 1}", baseline)
         wait_for(lambda: any(trial.attempts for trial in stored.read().unfinished.values()))
         for log in hosts.head.folder.glob("session_latest/logs/job-driver-*.log"):
             with log.open("a") as file:
                 file.write(LOG_LINE * trials)
-        show(folder, "status study.yaml", ["status", "rival"])
-        show(folder, "logs study.yaml", ["logs", "rival"])
+        time_command(folder, "status study.yaml", ["status", "baseline"])
+        time_command(folder, "logs study.yaml", ["logs", "baseline"])
         for line in ("trials study.yaml", "best study.yaml --download best", "add study.yaml x0=0.5"):
-            show(folder, line)
-        show(folder, "stop study.yaml", ["stop", "rival"])
+            time_command(folder, line)
+        time_command(folder, "stop study.yaml", ["stop", "baseline"])
 
 
 def on_kubernetes(folder: Path, workers: int, files: int, lines: int) -> None:
+    """Time the commands for a launched study of this size."""
     print(f"Kubernetes: {workers:,} pods and warnings, {files:,} files of 200 bytes, {lines:,} log lines")
     simulate(folder, 10, 6, 10)
     add_files(folder, files, 200)
     with tempfile.TemporaryDirectory() as name, api_server(Path(name)) as kube:
         kube.enter_new_namespace()
-        time.sleep(5)  # for that long the server holds back objects of a new kind
+        time.sleep(5)  # the server delays objects of a new kind for this long
         with variables({"KUBECONFIG": str(kube.config), "no_proxy": "*"}):
-            show(folder, "k8s launch study.yaml --no-wait --image ray --set kubernetes.volume=results")
+            time_command(
+                folder, "k8s launch study.yaml --no-wait --image ray --set kubernetes.volume=results"
+            )
             kube.set_job_status("Running")
             kube.add_pod("submitter", LOG_LINE * lines, phase="Running")
             about = {"kind": "Pod", "name": "another", "namespace": kube.namespace}
@@ -80,9 +94,9 @@ def on_kubernetes(folder: Path, workers: int, files: int, lines: int) -> None:
             warning["metadata"] = {"generateName": "warning-"}
             kube.create(*[pod_from(pod_templates(kube.job())[1], "worker"), warning] * workers)
             for command in ("status", "logs"):
-                show(folder, f"{command} study.yaml")
+                time_command(folder, f"{command} study.yaml")
             kube.set_job_status("Suspended")  # as the operator would, once it has deleted the pods
-            show(folder, "stop study.yaml")
+            time_command(folder, "stop study.yaml")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""A job's entrypoint: `python -m schuss.cluster.bootstrap FOLDER`, where FOLDER holds its orders.
+"""The entrypoint of every job: `python -m schuss.cluster.bootstrap FOLDER`. FOLDER holds the job's config.
 
-It checks the head's versions, has Ray install what is missing, and starts the real program.
-It must run on an old Python that has nothing but Ray, so as to say that this is the trouble.
+It checks the head's Python and Ray versions, has Ray install missing packages, and starts the job's module.
+It must run on an old Python that has only Ray, so that it can report that the version is the problem.
 """
 
 from __future__ import annotations
@@ -20,14 +20,15 @@ from typing import Any, NoReturn
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-ORDERS = "orders.json"
-WORKING_DIR = "${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}"  # Ray and pip put in the job's folder on each node
+CONFIG_FILE = "job.json"
+WORKING_DIR = "${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}"  # pip expands it to the job's folder on each node
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # how the Jobs API hands a driver its runtime environment
 _INSTALL_SECONDS = 3600
 
 
-def read_orders(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / ORDERS).read_text("utf-8"))
+def read_job_config(folder: Path) -> dict[str, Any]:
+    """Read the config that the client wrote for this job."""
+    return json.loads((folder / CONFIG_FILE).read_text("utf-8"))
 
 
 def version_problem(python: str | None = None, ray: str | None = None) -> str | None:
@@ -43,42 +44,46 @@ def version_problem(python: str | None = None, ray: str | None = None) -> str | 
 
 
 def is_installed(requirement: Requirement) -> bool:
+    """Return whether a requirement is satisfied, including the dependencies of its extras."""
     try:
         found = metadata.distribution(requirement.name)
     except metadata.PackageNotFoundError:
         return False
-    of_extras = (
+    extra_dependencies = (
         need
         for need in map(Requirement, found.requires or ())
         if need.marker and any(need.marker.evaluate({"extra": extra}) for extra in requirement.extras)
     )
     return requirement.specifier.contains(found.version, prereleases=True) and all(
-        map(is_installed, of_extras)
+        map(is_installed, extra_dependencies)
     )
 
 
 def main(folder: Path) -> NoReturn:
-    orders = read_orders(folder)
+    """Run the module that the config in `folder` names, after installing what it needs."""
+    job = read_job_config(folder)
     if problem := version_problem(platform.python_version().rstrip("+"), metadata.version("ray")):
-        _refuse(problem)
-    arguments = ["-m", orders["module"], str(folder), *orders["words"]]
-    missing = [need for need in orders["needs"] if not is_installed(Requirement(need))]
-    if missing or orders["has_requirements"]:
-        wanted = [*missing, *["the study's requirements"] * orders["has_requirements"]]
+        _fail(problem)
+    arguments = ["-m", job["module"], str(folder), *job["arguments"]]
+    missing = [need for need in job["dependencies"] if not is_installed(Requirement(need))]
+    if missing or job["has_requirements"]:
+        wanted = [*missing, *["the study's requirements"] * job["has_requirements"]]
         print(f"Installing {', '.join(wanted)}.", flush=True)
-        requirements = Path(WORKING_DIR, folder, orders["requirements_file"])
-        sys.exit(_run_installed(requirements, arguments, orders["uses_workers"]))
+        requirements = Path(WORKING_DIR, folder, job["requirements_file"])
+        sys.exit(_run_installed(requirements, arguments, job["uses_workers"]))
     os.execv(sys.executable, [sys.executable, *arguments])
 
 
-class _Lodger:
-    """An actor that lives in the installed environment, which keeps Ray from evicting it."""
+class _RuntimeEnvHolder:
+    """An actor that runs in the installed environment, which keeps Ray from deleting that environment."""
 
-    def look_around(self) -> tuple[str, str]:
+    def python_and_path(self) -> tuple[str, str]:
+        """Return the environment's Python executable and its PATH."""
         return sys.executable, os.environ["PATH"]
 
 
 def _run_installed(requirements: Path, arguments: list[str], on_all_nodes: bool) -> int:
+    """Have Ray install the requirements, run Python with them, and return its exit status."""
     import ray
     from ray.runtime_env import RuntimeEnv
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -89,18 +94,18 @@ def _run_installed(requirements: Path, arguments: list[str], on_all_nodes: bool)
     os.environ[_JOB_CONFIG] = json.dumps(config)
     ray.init(log_to_driver=False, logging_level=logging.ERROR)
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    lodger: Any = ray.remote(_Lodger).options(num_cpus=0, scheduling_strategy=here).remote()
+    holder: Any = ray.remote(_RuntimeEnvHolder).options(num_cpus=0, scheduling_strategy=here).remote()
     try:
-        python, path = ray.get(lodger.look_around.remote())
+        python, path = ray.get(holder.python_and_path.remote())
     except ray.exceptions.RayError as error:
         lines = dict.fromkeys(line.strip() for line in str(error).splitlines() if "ERROR:" in line)
-        _refuse("the requirements could not be installed:\n" + ("\n".join(lines) or str(error)))
+        _fail("the requirements could not be installed:\n" + ("\n".join(lines) or str(error)))
     # Ray sends a stop to the child too, and the job's exit status is the child's.
     signal.signal(signal.SIGTERM, lambda *_: None)
     return subprocess.call([python, *arguments], env={**os.environ, "PATH": path})
 
 
-def _refuse(problem: str) -> NoReturn:
+def _fail(problem: str) -> NoReturn:
     print(f"schuss: {problem}", file=sys.stderr)
     sys.exit(2)
 

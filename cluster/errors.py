@@ -1,13 +1,17 @@
-"""What goes wrong between the laptop and a cluster, in words for the user."""
+"""The errors that launchers and jobs raise. Their messages are written for the user."""
 
 
 class ClusterError(Exception):
     """The cluster cannot do what was asked."""
 
 
-class Unreachable(ClusterError):
-    """No answer came. Asking again may work."""
+class ClusterUnavailable(ClusterError):
+    """The cluster did not answer, or had a temporary fault. A retry may work."""
 
 
 class NoSuchJob(ClusterError):
-    """The cluster does not know this study."""
+    """The cluster has no job for this study."""
+
+
+class JobExists(ClusterError):
+    """Another client created a job with the same name first."""

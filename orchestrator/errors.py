@@ -18,10 +18,6 @@ class InputError(SchussError):
     exit_status = 2
 
 
-class TooLarge(InputError):
-    """Files are too large to be brought from a cluster."""
-
-
 class Interrupted(SchussError):
     """A signal ended the run. The same command goes on."""
 

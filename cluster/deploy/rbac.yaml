@@ -1,4 +1,4 @@
-# All that `schuss k8s launch`, `status`, `logs`, `stop`, `trials` and `best` ask for in a namespace.
+# The permissions that `schuss k8s launch`, `status`, `logs`, `stop`, `trials` and `best` need in a namespace.
 #
 #   schuss k8s setup rbac | kubectl apply -n NAMESPACE -f -
 #   kubectl create rolebinding schuss-USER -n NAMESPACE --role schuss-user --user USER

@@ -1,1 +1,1 @@
-"""A study as a KubeRay RayJob."""
+"""Runs a study on Kubernetes, as a RayJob of KubeRay."""

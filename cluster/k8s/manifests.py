@@ -1,9 +1,9 @@
-"""The objects that run a study on Kubernetes: a RayJob, a ConfigMap with its code and a Secret."""
+"""Builds the objects that run a study on Kubernetes: a RayJob, a ConfigMap with its code and a Secret."""
 
 import base64
 import json
+import math
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -13,53 +13,84 @@ import yaml
 
 from schuss.cluster.bootstrap import version_problem
 from schuss.cluster.errors import ClusterError
+from schuss.cluster.job_bundle import archive, digest, entrypoint
 from schuss.cluster.k8s.options import KubernetesOptions
-from schuss.cluster.k8s.patching import patched
-from schuss.cluster.k8s.sizing import OBJECT_STORE_BYTES, Demand
-from schuss.cluster.parcel import Parcel, archive, digest, entrypoint, job_name
-from schuss.cluster.project_id import ProjectId
+from schuss.cluster.launcher import HelperSpec, JobSpec, ResourceRequest, job_name
 
 Manifest = dict[str, Any]
 
-LARGEST_PARCEL = 10**6  # a ConfigMap holds one MiB
-MANAGER, INSTANCE, ROLE = (f"app.kubernetes.io/{key}" for key in ("managed-by", "instance", "component"))
+MAX_BUNDLE_BYTES = 10**6  # a ConfigMap holds one MiB
+# Labels. RayJobs from earlier versions are found by them too.
+MANAGED_BY, INSTANCE, ROLE = (f"app.kubernetes.io/{key}" for key in ("managed-by", "instance", "component"))
 QUEUE = "kueue.x-k8s.io/queue-name"
-STORAGE, PROJECT = "schuss/storage", "schuss/project"
+# Annotations. RayJobs from earlier versions have only the first.
+STORAGE, PROJECT, HELPER_VERSION = "schuss/storage", "schuss/project", "schuss/helper-version"
 CONTAINER = "ray"
-ERRAND_SECONDS = 600
+HELPER_SECONDS = 600
 PID_FILE = "/tmp/schuss-driver.pid"
 _CODE, _PRIVATE = "/mnt/schuss-code", "/mnt/schuss-private"
-_RAY_GROUP = 100  # of the user in Ray's images, who must be able to write to the volume
-# KubeRay deletes a suspended cluster without a word to the job. `ray job stop` would forfeit the retries.
-_END_DRIVER = f'pid=$(cat {PID_FILE}) && kill "$pid" && while kill -0 "$pid"; do sleep 1; done; true'
+_RAY_GROUP = 100  # the group of the user in Ray's images, who must be able to write to the volume
+# KubeRay deletes a suspended cluster without signalling the job. After `ray job stop` it would not retry.
+_STOP_DRIVER = f'pid=$(cat {PID_FILE}) && kill "$pid" && while kill -0 "$pid"; do sleep 1; done; true'
+_MERGE_KEYS = ("mountPath", "name")  # the path comes first, since one volume may be mounted twice
+
+_MIB = 2**20
+_OBJECT_STORE_BYTES = 256 * _MIB  # little more than reports passes through it
+_RAY_OVERHEAD_BYTES = 1024 * _MIB
+_DEFAULT_BYTES_PER_CPU = 2048 * _MIB
+_DEFAULT_BYTES_PER_GPU = 8192 * _MIB
+
+
+class WorkerPodSize:
+    """The size of a worker pod.
+
+    Pods are as small as possible, so that they fit on any node. Workers share a pod only if they need a
+    fraction of a GPU or of a CPU, because Kubernetes does not split a GPU and Ray counts whole CPUs.
+    """
+
+    def __init__(self, request: ResourceRequest) -> None:
+        sharing = math.floor(1 / (request.gpus or request.cpus) + 1e-9)
+        self._workers_per_trial = request.workers
+        self._workers_per_pod = max(1, min(sharing, request.parallel * request.workers))
+        self.cpus = math.ceil(request.cpus * self._workers_per_pod - 1e-9)
+        self.gpus = math.ceil(request.gpus)
+        default = max(max(1, request.cpus) * _DEFAULT_BYTES_PER_CPU, request.gpus * _DEFAULT_BYTES_PER_GPU)
+        memory = (request.memory or default) * self._workers_per_pod
+        self.memory = f"{math.ceil((memory + _RAY_OVERHEAD_BYTES + _OBJECT_STORE_BYTES) / _MIB)}Mi"
+
+    def pods_for(self, trials: int) -> int:
+        """Return the number of pods that this many trials need at a time."""
+        return math.ceil(trials * self._workers_per_trial / self._workers_per_pod)
 
 
 @dataclass(frozen=True)
-class Launch:
-    study: str
-    image: str
-    storage: str  # a bucket, or the folder at which the head mounts the volume
-    demand: Demand
+class ManifestBuilder:
+    """Builds the Kubernetes objects for one job."""
+
+    job: JobSpec
     options: KubernetesOptions
-    parcel: Parcel
-    project: ProjectId | None = None
+    image: str
+    owners: list[str]  # see `Job.owners`
 
     @property
     def name(self) -> str:
-        return job_name(self.study)
+        """The name of the RayJob."""
+        return job_name(self.job.study)
 
-    def manifests(self, namespace: str | None = None) -> list[Manifest]:
+    def build(self, namespace: str | None = None) -> list[Manifest]:
+        """Return the RayJob, the ConfigMap and the Secret, in this order."""
+        private = dict(self.job.bundle.private)
         code = {self._archive_name: base64.b64encode(self._archive).decode()}
         objects = [
             self._object("ray.io/v1", "RayJob", self.name) | self._ray_job(),
             self._object("v1", "ConfigMap", f"{self.name}-schuss") | {"binaryData": code},
-            self._object("v1", "Secret", f"{self.name}-schuss") | {"stringData": dict(self.parcel.private)},
+            self._object("v1", "Secret", f"{self.name}-schuss") | {"stringData": private},
         ]
         return [patched(manifest, {"metadata": {"namespace": namespace}}) for manifest in objects]
 
     @cached_property
     def _archive(self) -> bytes:
-        return archive(self.parcel.code, LARGEST_PARCEL)
+        return archive(self.job.bundle.code, MAX_BUNDLE_BYTES)
 
     @property
     def _archive_name(self) -> str:
@@ -67,7 +98,7 @@ class Launch:
 
     @property
     def _labels(self) -> dict[str, str]:
-        return {MANAGER: "schuss", INSTANCE: self.name}
+        return {MANAGED_BY: "schuss", INSTANCE: self.name}
 
     def _object(self, api: str, kind: str, name: str) -> Manifest:
         return {"apiVersion": api, "kind": kind, "metadata": {"name": name, "labels": self._labels}}
@@ -84,13 +115,15 @@ class Launch:
             cluster |= {"enableInTreeAutoscaling": True, "autoscalerOptions": {"version": "v2"}}
         submitter = {"spec": {"containers": [_container(cpu="500m", memory="1Gi")]}}
         labels = self._labels | ({QUEUE: options.queue} if options.queue else {})
-        annotations = {STORAGE: self.storage} | ({PROJECT: str(self.project)} if self.project else {})
+        annotations = {STORAGE: self.job.storage, HELPER_VERSION: self.job.helper_version}
+        if self.owners:
+            annotations[PROJECT] = " ".join(self.owners)
         return {
             "metadata": {"name": self.name, "labels": labels, "annotations": annotations},
             "spec": {
                 "entrypoint": entrypoint(_PRIVATE),
                 "runtimeEnvYAML": json.dumps({"working_dir": f"file://{_CODE}/{self._archive_name}"}),
-                "submissionMode": "K8sJobMode",  # its pod keeps the log when the cluster has gone
+                "submissionMode": "K8sJobMode",  # its pod keeps the log after the cluster is deleted
                 "backoffLimit": options.restarts,
                 "shutdownAfterJobFinishes": True,
                 "suspend": bool(options.queue),
@@ -101,11 +134,11 @@ class Launch:
 
     def _head_group(self) -> Manifest:
         container = _container(cpu="2", memory=self.options.head_memory)
-        container["lifecycle"] = {"preStop": {"exec": {"command": ["sh", "-c", _END_DRIVER]}}}
+        container["lifecycle"] = {"preStop": {"exec": {"command": ["sh", "-c", _STOP_DRIVER]}}}
         spec: Manifest = {"containers": [container], "terminationGracePeriodSeconds": 60}
-        if "://" not in self.storage:
+        if "://" not in self.job.storage:
             # Workers send their files through the head, so the claim may be ReadWriteOnce.
-            container["volumeMounts"] = [{"name": "storage", "mountPath": self.storage}]
+            container["volumeMounts"] = [{"name": "storage", "mountPath": self.job.storage}]
             spec["volumes"] = [
                 {"name": "storage", "persistentVolumeClaim": {"claimName": self.options.volume}}
             ]
@@ -116,24 +149,25 @@ class Launch:
         }
 
     def _worker_group(self) -> Manifest:
-        demand, options = self.demand, self.options
-        gpus = {options.gpu_resource: str(demand.pod_gpus)} if demand.gpus else {}
+        request, options = self.job.resources, self.options
+        size = WorkerPodSize(request)
+        gpus = {options.gpu_resource: str(size.gpus)} if request.gpus else {}
         spec: Manifest = {
-            "containers": [_container(str(demand.pod_cpus), demand.pod_memory, gpus)],
+            "containers": [_container(str(size.cpus), size.memory, gpus)],
             "nodeSelector": options.node_selector or None,
             "tolerations": [{"key": name, "operator": "Exists", "effect": "NoSchedule"} for name in gpus]
             or None,
         }
-        parameters = _start_parameters(demand.pod_cpus, demand.pod_gpus)
-        if demand.accelerator and options.node_selector:  # else only Ray, on the node, can tell the type
-            parameters["resources"] = _accelerator_resource(demand.accelerator)
-        most = demand.pods_for(demand.parallel)
-        fewest = demand.pods_for(1) if options.autoscale else most
+        parameters = _start_parameters(size.cpus, size.gpus)
+        if request.accelerator and options.node_selector:  # without a selector the GPU type is unknown
+            parameters["resources"] = _accelerator_resource(request.accelerator)
+        max_pods = size.pods_for(request.parallel)
+        min_pods = size.pods_for(1) if options.autoscale else max_pods
         return {
             "groupName": "trials",
-            "replicas": fewest,
-            "minReplicas": fewest,
-            "maxReplicas": most,
+            "replicas": min_pods,
+            "minReplicas": min_pods,
+            "maxReplicas": max_pods,
             "rayStartParams": parameters,
             "template": self._template("worker", self._ray_node({"spec": spec}), options.worker_patch),
         }
@@ -155,7 +189,7 @@ class Launch:
         ]
         return patched(template, {"spec": {"containers": [container], "volumes": volumes}})
 
-    def _template(self, role: str, own: Manifest, user_patch: Manifest | None = None) -> Manifest:
+    def _template(self, role: str, role_patch: Manifest, user_patch: Manifest | None = None) -> Manifest:
         options = self.options
         template = {
             "metadata": {"labels": self._labels | {ROLE: role}},
@@ -166,76 +200,107 @@ class Launch:
                 "imagePullSecrets": [{"name": name} for name in options.pull_secrets] or None,
             },
         }
-        for patch in (own, options.patch, user_patch or {}):
+        for patch in (role_patch, options.patch, user_patch or {}):
             template = patched(template, patch)
         return template
 
 
-class _Dumper(yaml.SafeDumper):
-    """YAML 1.1, which is what kubectl reads, without anchors and with texts of several lines as blocks."""
+class _ManifestDumper(yaml.SafeDumper):
+    """Writes YAML 1.1, which kubectl reads, with no anchors and with multi-line strings as blocks."""
 
     def ignore_aliases(self, data: Any) -> bool:
+        """Write a repeated value again, instead of an alias."""
         return True
 
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        """Write a multi-line string as a block."""
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
 
 def as_yaml(objects: list[Manifest]) -> str:
-    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False)
+    """Return objects as a YAML stream for kubectl."""
+    return yaml.dump_all(objects, Dumper=_ManifestDumper, sort_keys=False)
 
 
 def pod_templates(ray_job: Manifest) -> list[Manifest]:
-    """The head's comes first."""
+    """Return the pod templates of a RayJob: the head's, the workers' and the submitter's."""
     cluster = ray_job["spec"]["rayClusterSpec"]
     groups = [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
     return [*(group["template"] for group in groups), ray_job["spec"]["submitterPodTemplate"]]
 
 
 def pod_from(template: Manifest, prefix: str) -> Manifest:
+    """Return a pod made from a template. The server generates its name from `prefix`."""
     return patched(template, {"apiVersion": "v1", "kind": "Pod", "metadata": {"generateName": f"{prefix}-"}})
 
 
-def errand_pod(ray_job: Manifest, module: str, words: Sequence[str], node: str | None) -> Manifest:
-    """A small pod with the head's image, storage and credentials, which runs one module of the job's code."""
-    head = pod_from(pod_templates(ray_job)[0], f"{ray_job['metadata']['name']}-errand")
+def helper_pod(ray_job: Manifest, helper: HelperSpec, node: str | None) -> Manifest:
+    """Return a small pod that runs a helper with the head's image, code, storage and credentials."""
+    head = pod_from(pod_templates(ray_job)[0], f"{ray_job['metadata']['name']}-helper")
     code = json.loads(ray_job["spec"]["runtimeEnvYAML"])["working_dir"].removeprefix("file://")
     container = head["spec"]["containers"][0] | {"resources": _container("100m", "512Mi")["resources"]}
-    errand = {
-        "command": ["python", "-m", module, _PRIVATE, *words],
+    overrides = {
+        "command": ["python", "-m", helper.module, _PRIVATE, *helper.arguments],
         "env": [{"name": "PYTHONPATH", "value": code}],
         "lifecycle": None,
     }
-    head["spec"] = head["spec"] | {"containers": [patched(container, errand)]}
-    spec = {"nodeName": node, "activeDeadlineSeconds": ERRAND_SECONDS}
-    return patched(head, {"metadata": {"labels": {ROLE: "errand"}}, "spec": spec})
+    head["spec"] = head["spec"] | {"containers": [patched(container, overrides)]}
+    spec = {"nodeName": node, "activeDeadlineSeconds": HELPER_SECONDS}
+    return patched(head, {"metadata": {"labels": {ROLE: "helper"}}, "spec": spec})
+
+
+def patched(base: Any, patch: Any) -> Any:
+    """Return `base` with a patch merged in. The API server can do that only for its built-in kinds.
+
+    Mappings are merged, and null removes a key. List items with the same `mountPath` or `name` are merged,
+    and other items are appended.
+    """
+    if isinstance(patch, dict):
+        old = base if isinstance(base, dict) else {}
+        merged = old | {key: patched(old.get(key), value) for key, value in patch.items()}
+        return {key: value for key, value in merged.items() if value is not None}
+    if not (isinstance(patch, list) and isinstance(base, list)):
+        return patch
+    items = list(base)
+    for item in patch:
+        keys = [_merge_key(other) for other in items]
+        if _merge_key(item) is None or _merge_key(item) not in keys:
+            items.append(item)
+        else:
+            index = keys.index(_merge_key(item))
+            items[index] = patched(items[index], item)
+    return items
+
+
+def _merge_key(item: Any) -> Any:
+    return next((item[key] for key in _MERGE_KEYS if key in item), None) if isinstance(item, dict) else None
 
 
 def _container(cpu: str, memory: str, gpus: dict[str, str] | None = None) -> Manifest:
     amounts = {"cpu": cpu, "memory": memory, **(gpus or {})}
-    # CUDA images ask for all of a node's GPUs, and get them unless the pod was given some.
+    # A CUDA image would otherwise see all of a node's GPUs when its pod requests none.
     env = [] if gpus else [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
     return {"name": CONTAINER, "resources": {"requests": amounts, "limits": dict(amounts)}, "env": env}
 
 
 def _start_parameters(cpus: int, gpus: int) -> dict[str, str]:
-    return {"num-cpus": str(cpus), "num-gpus": str(gpus), "object-store-memory": str(OBJECT_STORE_BYTES)}
+    return {"num-cpus": str(cpus), "num-gpus": str(gpus), "object-store-memory": str(_OBJECT_STORE_BYTES)}
 
 
 def _accelerator_resource(accelerator: str) -> str:
-    """Tells the autoscaler what a new pod brings. KubeRay puts the text on a bash command line."""
+    """Return the Ray resource that tells the autoscaler a pod's GPU type, quoted for KubeRay's shell."""
     if not re.fullmatch(r"[-.\w]+", accelerator, re.ASCII):
-        raise ClusterError(f"resources.accelerator: {accelerator!r} is no name of a GPU type, such as A100")
+        raise ClusterError(f"resources.accelerator: {accelerator!r} is not a GPU type such as A100")
     return json.dumps(json.dumps({f"accelerator_type:{accelerator}": 1}))
 
 
 def _ray_version(image: str) -> str:
-    """KubeRay wants it named. Ray's own images tell theirs, and their Python's."""
+    """Return the Ray version for the RayJob. Raises if the tag of an official image shows a wrong version."""
     if not re.fullmatch(r"[^\s$`]+", image):
-        raise ClusterError(f"{image!r} is no name of an image")
-    stock = re.search(r"(?:^|/)rayproject/ray:(\d+\.\d+\.\d+)(?:\S*-py3(\d+))?", image)
-    if not stock:
+        raise ClusterError(f"{image!r} is not a valid image name")
+    official = re.search(r"(?:^|/)rayproject/ray:(\d+\.\d+\.\d+)(?:\S*-py3(\d+))?", image)
+    if not official:
         return version("ray")
-    if problem := version_problem(f"3.{stock[2] or 10}", stock[1]):
-        raise ClusterError(f"{image}: {problem}; take an image such as rayproject/ray:{version('ray')}-py311")
-    return stock[1]
+    if problem := version_problem(f"3.{official[2] or 10}", official[1]):
+        raise ClusterError(f"{image}: {problem}; use an image such as rayproject/ray:{version('ray')}-py311")
+    return official[1]

@@ -1,22 +1,17 @@
-"""The commands that send a study to a cluster and look after it there."""
+"""The commands that start a study on a cluster, and that watch and stop it there."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import StrEnum
 from importlib import resources
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from schuss.orchestrator.cli.common import KeepResults, Overrides, StudyPath, command_for, load, say
-from schuss.orchestrator.errors import InputError, Interrupted, plain_errors
+from schuss.orchestrator.errors import Interrupted
 from schuss.orchestrator.wording import printable
 
 if TYPE_CHECKING:
-    from schuss.cluster.job import Job
-    from schuss.cluster.k8s.kube_job import KubeJob
-    from schuss.cluster.ray_job import RayJob
+    from schuss.cluster.launcher import Job
     from schuss.orchestrator.study.study_file import StudyFile
 
 app = typer.Typer()
@@ -26,12 +21,12 @@ app.add_typer(k8s, name="k8s")
 Address = Annotated[
     str | None, typer.Option(metavar="URL", help="The Ray dashboard, such as http://HEAD:8265.")
 ]
-Context = Annotated[str | None, typer.Option(help="A context of the kubeconfig.")]
-Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="A namespace of Kubernetes.")]
+Context = Annotated[str | None, typer.Option(help="The kubeconfig context to use.")]
+Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="The Kubernetes namespace.")]
 Image = Annotated[str | None, typer.Option(help="An image with Ray and Python 3.11 or later.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Start over, and set the stored study aside.")]
 Wait = Annotated[bool, typer.Option(help="Follow the study to its end, and exit with its status.")]
-Credentials = Annotated[bool, typer.Option(help="Send this shell's variables for the bucket and MLflow.")]
+Credentials = Annotated[bool, typer.Option(help="Send this shell's bucket and MLflow credentials.")]
 
 
 @app.command()
@@ -45,15 +40,12 @@ def submit(
     credentials: Credentials = True,
 ) -> None:
     """Run a study on a Ray cluster. The same command resumes it."""
-    from schuss.orchestrator.launching.place import Place, address_in_environment
-    from schuss.orchestrator.launching.sending import Sender
+    from schuss.orchestrator.launching import jobs
+    from schuss.orchestrator.launching.location import ClusterLocation
 
-    study = load(file, overrides)
-    address = address or address_in_environment() or (Place.of(study) or Place()).address
-    if not address:
-        raise InputError("give the cluster's address: --address http://HEAD:8265, or RAY_API_SERVER_ADDRESS")
-    with plain_errors():
-        _see_off(study, Sender(study, say, fresh, credentials, keep_results).submit(address), wait)
+    study, options = load(file, overrides), jobs.LaunchOptions(fresh, keep_results, credentials)
+    job = jobs.start_job(study, ClusterLocation.for_submit(study, address), options, say)
+    _follow_or_return(study, job, wait)
 
 
 @k8s.command()
@@ -68,16 +60,13 @@ def launch(
     wait: Wait = True,
     credentials: Credentials = True,
 ) -> None:
-    """Create the study's RayJob. The same command resumes it."""
-    from schuss.orchestrator.launching.sending import Sender
+    """Run a study on Kubernetes as a RayJob. The same command resumes it."""
+    from schuss.orchestrator.launching import jobs
+    from schuss.orchestrator.launching.location import ClusterLocation
 
-    study = load(file, overrides)
-    with plain_errors():
-        _see_off(
-            study,
-            Sender(study, say, fresh, credentials, keep_results).launch(image, context, namespace),
-            wait,
-        )
+    study, options = load(file, overrides), jobs.LaunchOptions(fresh, keep_results, credentials, image)
+    job = jobs.start_job(study, ClusterLocation(context=context, namespace=namespace), options, say)
+    _follow_or_return(study, job, wait)
 
 
 @k8s.command()
@@ -91,26 +80,22 @@ def render(
         bool, typer.Option("--with-secrets", help="Print the Secret even if it holds credentials.")
     ] = False,
 ) -> None:
-    """Print the manifests that launch would create. Needs no cluster."""
-    from schuss.cluster.k8s.manifests import as_yaml
-    from schuss.orchestrator.launching.sending import Sender
+    """Print the manifests that launch would create. This needs no cluster."""
+    from schuss.orchestrator.launching import jobs
 
-    with plain_errors():
-        plan = Sender(load(file, overrides), say, with_credentials=credentials).plan_launch(image)
-        objects = plan.manifests(namespace)
-    if plan.parcel.has_secrets and not with_secrets:
-        objects = [manifest for manifest in objects if manifest["kind"] != "Secret"]
-        say("The job's Secret is left out, since it holds `env` or credentials. --with-secrets prints it.")
-    print(as_yaml(objects), end="")
+    options = jobs.LaunchOptions(with_credentials=credentials, image=image)
+    print(jobs.render_manifests(load(file, overrides), namespace, options, with_secrets, say), end="")
 
 
-class Setup(StrEnum):
+class SetupManifest(StrEnum):
+    """The manifests that `schuss k8s setup` can print."""
+
     RBAC = "rbac"
     MLFLOW = "mlflow"
 
 
 @k8s.command()
-def setup(what: Setup) -> None:
+def setup(what: SetupManifest) -> None:
     """Print the Role that a user needs, or an MLflow server with PostgreSQL."""
     print((resources.files("schuss.cluster") / "deploy" / f"{what}.yaml").read_text("utf-8"), end="")
 
@@ -123,13 +108,10 @@ def status(
     context: Context = None,
     namespace: Namespace = None,
 ) -> None:
-    """Say how a submitted or launched study stands."""
-    from schuss.orchestrator.launching.sending import where
+    """Show the status of a study's job on a cluster."""
+    from schuss.orchestrator.launching import jobs
 
-    with _job(file, overrides, address, context, namespace) as job:
-        standing = job.standing()
-    lines = [f"The {job} {standing.phase}.", *standing.troubles, f"The study is kept in {where(job)}."]
-    print(printable("\n".join(lines)))
+    _print(jobs.describe_job(jobs.find_job(load(file, overrides), address, context, namespace)))
 
 
 @app.command()
@@ -139,19 +121,17 @@ def logs(
     address: Address = None,
     context: Context = None,
     namespace: Namespace = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the study ends.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Follow the log until the job ends.")
+    ] = False,
 ) -> None:
-    """Print the log of a submitted or launched study."""
-    from schuss.cluster import job as following
+    """Print the log of a study's job on a cluster."""
+    from schuss.orchestrator.launching import jobs
 
-    with _job(file, overrides, address, context, namespace) as job:
-        if follow:
-            raise typer.Exit(following.follow(job, say, lambda line: print(printable(line), flush=True)))
-        if log := job.log():
-            print(printable(log), end="")
-        else:
-            standing = job.standing()
-            say("\n".join([f"There is no log: the job {standing.phase}.", *standing.troubles]))
+    job = jobs.find_job(load(file, overrides), address, context, namespace)
+    if follow:
+        raise typer.Exit(jobs.follow_log(job, say, _print))
+    print(printable(jobs.read_log(job, say)), end="")
 
 
 @app.command()
@@ -162,46 +142,25 @@ def stop(
     context: Context = None,
     namespace: Namespace = None,
 ) -> None:
-    """Stop a submitted or launched study. Sending it again resumes it."""
-    from schuss.cluster.job import wait_for_end
+    """Stop a study's job on a cluster. Submitting or launching the study again resumes it."""
+    from schuss.orchestrator.launching import jobs
 
-    with _job(file, overrides, address, context, namespace) as job:
-        if job.standing().exit_status is None:
-            job.stop()
-            say(f"Stopping the {job}.")
-        standing = wait_for_end(job, say)
-    say(f"The job {standing.phase}.")
+    jobs.stop_job(jobs.find_job(load(file, overrides), address, context, namespace), say)
 
 
-def _see_off(study: "StudyFile", job: "Job", wait: bool) -> None:
-    from schuss.cluster.job import follow
-    from schuss.orchestrator.launching.driver import RESULT
-
-    def show(line: str) -> None:
-        if line.startswith(RESULT):
-            print(printable(line.removeprefix(RESULT)), flush=True)
-        else:
-            say(line)
+def _follow_or_return(study: "StudyFile", job: "Job", wait: bool) -> None:
+    """Follow a job and exit with its status, or else say which commands follow and stop it."""
+    from schuss.orchestrator.launching import jobs
 
     hint = f"`{command_for(study, 'logs')} -f` follows it, and `{command_for(study, 'stop')}` stops it."
     if not wait:
         say(hint)
         return
     try:
-        raise typer.Exit(follow(job, say, show))
+        raise typer.Exit(jobs.follow_study(job, say, _print))
     except KeyboardInterrupt:
-        raise Interrupted(f"the study goes on without this command. {hint}") from None
+        raise Interrupted(f"the study keeps running on the cluster. {hint}") from None
 
 
-@contextmanager
-def _job(file: Path, overrides: list[str] | None, *where: str | None) -> Iterator["RayJob | KubeJob"]:
-    from schuss.orchestrator.launching.place import Place
-
-    study = load(file, overrides)
-    if (place := Place.of(study, *where)) is None:
-        raise InputError(
-            f"{study.settings.name} was not submitted or launched from this folder; "
-            "give --address for a Ray cluster, or --namespace for Kubernetes"
-        )
-    with plain_errors():
-        yield place.job(study)
+def _print(text: str) -> None:
+    print(printable(text), flush=True)

@@ -112,7 +112,7 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
 ) -> None:
     """Open MLflow's UI on the embedded store."""
-    from schuss.orchestrator.launching.place import Place
+    from schuss.orchestrator.launching.location import ClusterLocation
     from schuss.orchestrator.storage.stored_study import storage_of
     from schuss.orchestrator.tracking import ui
     from schuss.orchestrator.tracking.target import STORE_FILE, Target
@@ -126,7 +126,7 @@ def ui(
             return
         store = target.store
         remedy = f"`{command_for(study, 'sync' if storage_of(study).exists() else 'run')}` makes it"
-        if (place := Place.of(study)) and place.since and "://" not in study.settings.storage:
+        if (cluster := ClusterLocation.of(study)) and cluster.since and "://" not in study.settings.storage:
             remedy = f"it is on the cluster, but `{command_for(study, 'report')}` works from here"
     if not store.exists():
         raise InputError(f"there is no MLflow store at {store}; {remedy}")

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from schuss.cluster.shipping import choose_files
+from schuss.cluster.job_bundle import select_files
 from schuss.orchestrator.storage.files import Files, LocalFiles
 
 _CHUNK_BYTES = 16 * 2**20
@@ -18,7 +18,7 @@ class _FileServer:
         return LocalFiles(root).names(folder)
 
     def shippable(self, root: Path, storage: Path) -> list[str]:
-        return list(choose_files(root, never=[storage]).files)
+        return list(select_files(root, skip=[storage]).files)
 
     def read(self, path: Path, offset: int) -> tuple[bytes, int]:
         with path.open("rb") as file:

@@ -1,1 +1,1 @@
-"""What joins a study to `schuss.cluster`, on the laptop and on the head."""
+"""Connects a study to `schuss.cluster`: the code for the user's machine, and the programs for the head."""

@@ -1,4 +1,4 @@
-"""Runs a shipped study on the head. Its settings come from files, since Ray records command lines."""
+"""The driver that runs a study on the head. It reads its settings from files, as Ray logs command lines."""
 
 import os
 import sys
@@ -7,66 +7,95 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import TYPE_CHECKING, Any
 
-from schuss.cluster.bootstrap import read_orders
+from schuss.cluster.bootstrap import read_job_config
 from schuss.cluster.project_id import ProjectId
 from schuss.orchestrator.errors import Interrupted, SchussError
 
 if TYPE_CHECKING:
+    from schuss.orchestrator.storage.storage import Storage
     from schuss.orchestrator.study.study_file import StudyFile
 
-STUDY_FOLDER = "study-folder"  # no module's name, since the job's folder is on the import path
-STUDY_TEXT = "study.yaml"
-RESULT = "[result] "  # marks the lines of a job's log that belong on the laptop's standard output
-_FRESH_STARTS = "fresh-starts"
+STUDY_FOLDER = "study-folder"  # not a valid module name, since the job's folder is on the import path
+STUDY_FILE = "study.yaml"
+RESULT_PREFIX = "[result] "  # marks the log lines that the client prints on standard output
+# Folders in the storage that record which launches have used their --fresh or --keep-results.
+_FRESH_STARTS, _KEPT_RESULTS = "fresh-starts", "kept-results"
 
 
-def run(orders: dict[str, Any], text: bytes) -> None:
+def run(config: dict[str, Any], study_text: bytes) -> None:
+    """Put the study file into the uploaded folder, run the study there, and print its best config."""
     from schuss.orchestrator.execution.run import run_study
     from schuss.orchestrator.review.winner import best_as_text
     from schuss.orchestrator.study.study_file import StudyFile
 
     Path(STUDY_FOLDER).mkdir(exist_ok=True)
     os.chdir(STUDY_FOLDER)
-    Path(orders["file"]).write_bytes(text)
-    project = orders["project"] and ProjectId(*orders["project"])
-    study = StudyFile.load(Path(orders["file"]), orders["overrides"], project)
-    if orders["fresh"]:
-        start_over_once(study, orders["fresh"])
-    stored = run_study(study, keep_results=orders["keep_results"])
+    Path(config["file"]).write_bytes(study_text)
+    project = config["project"] and ProjectId(*config["project"])
+    study = StudyFile.load(Path(config["file"]), config["overrides"], project)
+    if config["fresh"]:
+        start_over_once(study, config["launch_id"])
+    keep_results = config["keep_results"] and is_first_run_of_launch(study, config["launch_id"])
+    stored = run_study(study, keep_results=keep_results)
     for line in best_as_text(stored.history, stored.address).splitlines():
-        print(RESULT + line, flush=True)
+        print(RESULT_PREFIX + line, flush=True)
 
 
-def start_over_once(study: "StudyFile", token: str) -> None:
-    """A retry of the job gets the same orders, and must resume."""
+def start_over_once(study: "StudyFile", launch_id: str) -> None:
+    """Set the stored study aside, unless this launch already did. A restarted job must resume instead."""
     from schuss.orchestrator.storage.stored_study import storage_of
 
     storage = storage_of(study)
-    with storage.locked(), NamedTemporaryFile() as empty:
-        if token in storage.files.names(_FRESH_STARTS):
+    with storage.locked():
+        if launch_id in storage.files.names(_FRESH_STARTS):
             return
         if storage.exists():
             print(f"The stored study was set aside as {storage.set_aside()}.", file=sys.stderr)
-        storage.files.upload(Path(empty.name), f"{_FRESH_STARTS}/{token}")
+        storage.claim()  # so that the run and every restart open the folder that holds the marker
+        _write_marker(storage, f"{_FRESH_STARTS}/{launch_id}")
+
+
+def is_first_run_of_launch(study: "StudyFile", launch_id: str) -> bool:
+    """Return whether this launch has yet to record a run of the stored study.
+
+    Each --keep-results accepts one more change to the code, so a restarted job must not apply it again.
+    """
+    from schuss.orchestrator.storage.stored_study import storage_of
+
+    storage, folder = storage_of(study), f"{_KEPT_RESULTS}/{launch_id}"
+    with storage.locked():
+        if not storage.exists():
+            return True
+        last_run = str(storage.read().run.get("time"))
+        if markers := storage.files.names(folder):
+            return markers == [last_run]
+        _write_marker(storage, f"{folder}/{last_run}")
+        return True
+
+
+def _write_marker(storage: "Storage", key: str) -> None:
+    with NamedTemporaryFile() as empty:
+        storage.files.upload(Path(empty.name), key)
 
 
 def main(folder: Path) -> None:
-    orders = read_orders(folder)
-    os.environ.update(orders["variables"])
-    if orders["pid_file"]:
-        with suppress(OSError):  # it serves only a gentle stop
-            Path(orders["pid_file"]).write_text(str(os.getpid()))
+    """Run the study whose job config is in `folder`, and exit with the study's status."""
+    config = read_job_config(folder)
+    os.environ.update(config["variables"])
+    if config["pid_file"]:
+        with suppress(OSError):  # without the file the job still stops, only less cleanly
+            Path(config["pid_file"]).write_text(str(os.getpid()))
     try:
-        run(orders, (folder / STUDY_TEXT).read_bytes())
+        run(config, (folder / STUDY_FILE).read_bytes())
     except SchussError as error:
         print(f"schuss: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(Interrupted.exit_status)
     finally:
-        if orders["pid_file"]:
+        if config["pid_file"]:
             with suppress(OSError):
-                Path(orders["pid_file"]).unlink()
+                Path(config["pid_file"]).unlink()
 
 
 if __name__ == "__main__":

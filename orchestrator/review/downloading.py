@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from schuss.orchestrator.errors import InputError, TooLarge
+from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.retention import has_large_files
 from schuss.orchestrator.model.trial import Trial
@@ -32,26 +32,21 @@ def download_trial(
     number = best_trial(history).number if number is None else number
     if number not in history.trials:
         raise InputError(f"the study has no trial {number!r}")
-    too_large = []
     try:
         if folder.exists() and any(folder.iterdir()):
             raise InputError(f"{folder} is not empty")
         folder.mkdir(parents=True, exist_ok=True)
-        for part, place in _parts(history, history.trials[number]).items():
-            with TemporaryDirectory(dir=folder) as staging:
-                try:
-                    files.download_folder(f"{trial_key(number)}/{part}", Path(staging))
-                except TooLarge as error:
-                    too_large.append(error)
-                _merge(Path(staging), folder / place, fallback=folder / "schuss" / part)
+        parts, key = _parts(history, history.trials[number]), trial_key(number)
+        with TemporaryDirectory(dir=folder) as staging:
+            too_large = files.download_folders([f"{key}/{part}" for part in parts], Path(staging))
+            for part, place in parts.items():
+                _merge(Path(staging, key, part), folder / place, fallback=folder / "schuss" / part)
     except OSError as error:
         raise InputError(f"cannot copy trial {number}'s files to {folder}: {error.strerror}") from None
     if not files_under(folder):
-        raise (
-            too_large[0] if too_large else InputError(f"trial {number} left no files, or they were not kept")
-        )
-    for refusal in too_large:
-        notify(str(refusal))
+        raise InputError("\n".join(too_large) or f"trial {number} left no files, or they were not kept")
+    for message in too_large:
+        notify(message)
     return folder
 
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -53,6 +53,12 @@ class Files(Protocol):
         for name in self.names(folder):
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             self.download(f"{folder}/{name}", target / name)
+
+    def download_folders(self, folders: Sequence[str], target: Path) -> list[str]:
+        """Copy folders to their own paths under `target`. None is too large here, so the list is empty."""
+        for folder in folders:
+            self.download_folder(folder, target / folder)
+        return []
 
     @contextmanager
     def on_disk(self, folder: str) -> Iterator[Path]:

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
 from schuss.cluster.project_id import ProjectId
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.storage.files import Files, LocalFiles
 from schuss.orchestrator.storage.journal import (
@@ -23,6 +22,9 @@ from schuss.orchestrator.storage.journal import (
     Writer,
     disk_failure,
 )
+
+if TYPE_CHECKING:  # a cluster's helper job imports this module, and has only the packages that come with Ray
+    from schuss.orchestrator.model.history import History
 
 LASTING_ROOT = Path("~/.schuss")
 _OWNERS = "owners"
@@ -43,6 +45,8 @@ class Recorder:
     """Writes each event to the journal, and only then to the history."""
 
     def __init__(self, storage: "Storage") -> None:
+        from schuss.orchestrator.model.history import History
+
         self.storage, reader = storage, storage.reader()
         self.history = History()
         for record in reader.read():
@@ -109,7 +113,9 @@ class Storage:
     def taken(self) -> InputError:
         return InputError(f"the study in {self.address} is being run by another process")
 
-    def read(self, keep_reports: bool = False) -> History:
+    def read(self, keep_reports: bool = False) -> "History":
+        from schuss.orchestrator.model.history import History
+
         history = History(keep_reports)
         for record in self.records():
             history.apply(record)

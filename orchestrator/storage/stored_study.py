@@ -1,20 +1,23 @@
 """Opens the storage that a study file names, and reads the study that lies there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from schuss.cluster.project_id import ProjectId
-from schuss.orchestrator.model.history import History
 from schuss.orchestrator.storage.storage import NoSuchStudy, Storage, folder_of
-from schuss.orchestrator.study.study_file import StudyFile
+
+if TYPE_CHECKING:  # a cluster's helper job imports this module, and has only the packages that come with Ray
+    from schuss.orchestrator.model.history import History
+    from schuss.orchestrator.study.study_file import StudyFile
 
 
 class Transfers(Protocol):
     """The part of `Files` that also works on a cluster whose storage is out of reach."""
 
-    def download_folder(self, folder: str, target: Path) -> None: ...
+    def download_folders(self, folders: Sequence[str], target: Path) -> list[str]:
+        """Copy folders to their own paths under `target`. Return a message for each one that is too large."""
 
     def upload(self, source: Path, key: str) -> None: ...
 
@@ -23,14 +26,14 @@ class Transfers(Protocol):
 class StoredStudy:
     """A study that has run, opened for reading: its history and the files that belong to that history."""
 
-    history: History
+    history: "History"
     files: Transfers
     address: str  # of its folder, as the user would look for it
     is_running: Callable[[], bool]
     is_on_cluster: bool = False
 
     @classmethod
-    def read(cls, study: StudyFile) -> "StoredStudy":
+    def read(cls, study: "StudyFile") -> "StoredStudy":
         """Read the study from the storage that its file names. Raises NoSuchStudy if it has not run."""
         storage = storage_of(study)
         storage.require()
@@ -41,7 +44,7 @@ class StoredStudy:
         return cls(history, storage.files, storage.address, storage.is_in_use)
 
 
-def storage_of(study: StudyFile) -> Storage:
+def storage_of(study: "StudyFile") -> Storage:
     """Open the storage of a study file. A study that another project has under its name is left alone."""
     location = study.settings.storage
     is_private = "://" not in location and folder_of(location, study.folder).is_relative_to(study.folder)

@@ -13,24 +13,32 @@ from hosts import ray_hosts
 from kube import api_server
 from workspace import Workspace
 
-from schuss.cluster import job
-from schuss.cluster.k8s import kube_job
+from schuss.cluster import launcher
+from schuss.cluster.k8s import launcher as kube_launcher
 from schuss.orchestrator.cli import main
 
 
 class Laptop(Workspace):
-    """Runs the commands in the test's own process, which is faster and lets the test act between polls."""
+    """The user's machine. It runs commands in the test's process, so that a test can act between polls."""
 
     def __init__(self, folder, monkeypatch, capsys):
         super().__init__(folder)
         self._monkeypatch, self._capsys = monkeypatch, capsys
 
+    def other_project(self, code):
+        """Return a second folder on the same machine, whose study file has the same name and settings."""
+        other = Laptop(self.folder.with_name("other"), self._monkeypatch, self._capsys)
+        other.folder.mkdir()
+        other.file = other.folder / self.file.name
+        return other.write(code, **self.settings)
+
     def setenv(self, **variables):
+        """Set environment variables until the test ends."""
         for name, value in variables.items():
             self._monkeypatch.setenv(name, str(value))
 
     def schuss(self, command, *options, status=0, between_polls=()):
-        """`between_polls` is a generator that goes one step each time that the command waits."""
+        """Run a command. The generator `between_polls` advances one step each time the command waits."""
         steps, deadline = iter(between_polls), time.monotonic() + 400
 
         def sleep(_):
@@ -38,7 +46,7 @@ class Laptop(Workspace):
             next(steps, None)
             time.sleep(0.3)
 
-        for module in (job, kube_job):
+        for module in (launcher, kube_launcher):
             self._monkeypatch.setattr(module, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic))
         self._monkeypatch.setattr(sys, "argv", ["schuss", *command.split(), str(self.file), *options])
         with pytest.raises(SystemExit) as ended:
@@ -50,6 +58,7 @@ class Laptop(Workspace):
 
 @pytest.fixture
 def laptop(tmp_path, monkeypatch, capsys):
+    """Return a user's machine with a small study, an empty home and no credentials."""
     for name in list(os.environ):
         if name.startswith(
             ("RAY_AUTH_", "AWS_ACCESS", "AWS_SECRET", "AWS_ENDPOINT", "MLFLOW_TRACKING_", "KUBE")
@@ -63,7 +72,7 @@ def laptop(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture(scope="package")
 def stock_python(tmp_path_factory):
-    """Has every package of this environment but Schuss. It is links, so Ray copies it at once."""
+    """Return a Python that has every package except Schuss. It is made of links, so Ray copies it quickly."""
     folder = tmp_path_factory.mktemp("stock")
     (folder / "packages").mkdir()
     for entry in Path(site.getsitepackages()[0]).iterdir():
@@ -79,7 +88,7 @@ def stock_python(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def cluster(stock_python, empty_store):
-    """Two workers, each with one CPU and one GPU."""
+    """Start a Ray cluster with two workers, each with one CPU and one GPU."""
     with ray_hosts(workers=2, cpus=1, gpus=1, env={"PIP_NO_INDEX": "1"}, python=stock_python) as hosts:
         (hosts.head.home / ".schuss").mkdir()
         shutil.copyfile(empty_store, hosts.head.home / ".schuss/mlflow.db")
@@ -88,13 +97,14 @@ def cluster(stock_python, empty_store):
 
 @pytest.fixture(scope="package")
 def kube_server(tmp_path_factory):
+    """Start a Kubernetes API server."""
     with api_server(tmp_path_factory.mktemp("kube")) as server:
         yield server
 
 
 @pytest.fixture
 def kube(kube_server, laptop):
-    """A new namespace, in which the laptop's user has only the Role that Schuss asks for."""
+    """Create a namespace in which the laptop's user has only the Role that Schuss asks for."""
     kube_server.enter_new_namespace()
     laptop.setenv(KUBECONFIG=kube_server.config)
     laptop.write(kubernetes={"image": "registry.test/schuss:1", "volume": "results"})
@@ -103,7 +113,7 @@ def kube(kube_server, laptop):
 
 @pytest.fixture
 def gate(tmp_path):
-    """A folder in which each trial leaves a file, and then waits until the file `open` appears."""
+    """Return code that makes trials wait, a count of the trials that have arrived, and their release."""
     folder = tmp_path / "gate"
     folder.mkdir()
     code = f"""

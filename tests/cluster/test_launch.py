@@ -1,4 +1,4 @@
-"""`schuss k8s` against a real API server, as a user with the least rights. The tests play the operator."""
+"""`schuss k8s` against a real API server, with minimal permissions. The tests act as the operator."""
 
 import base64
 import json
@@ -9,11 +9,13 @@ import yaml
 from kube import CRD, REAL_CRDS
 from workspace import SCHUSS, free_port, wait_for
 
-from schuss.cluster.k8s import kube_job
-from schuss.cluster.k8s.api import KubeApi, Refusal
+from schuss.cluster.k8s import launcher as kube_launcher
+from schuss.cluster.k8s.client import KubeApiError, KubeClient
+from schuss.cluster.k8s.launcher import KubeRayLauncher
 from schuss.cluster.k8s.manifests import pod_from, pod_templates
 
 BASE = {"image": "registry.test/schuss:1", "volume": "results"}
+SHARED = ("--no-wait", "--set", "name=study")
 EVERYTHING = {
     "secrets": ["hub"],
     "node_selector": {"pool": "gpu", "spot": True, "on": "no"},
@@ -31,6 +33,7 @@ EVERYTHING = {
 
 
 def container_status(**state):
+    """Return a pod's `containerStatuses` with one container in this state."""
     return [{"name": "ray", "image": "registry.test/schuss:1", "imageID": "", "state": state}]
 
 
@@ -70,11 +73,11 @@ def test_the_mlflow_manifests_and_their_pods_pass_strict_validation(kube):
 def test_the_server_checks_a_rayjob_strictly(laptop, kube):
     ray_job = next(yaml.safe_load_all(laptop.schuss("k8s render").stdout))
     ray_job["spec"]["backofLimit"] = 1
-    with pytest.raises(Refusal, match=r"unknown field.*backofLimit"):
-        KubeApi().create(ray_job, dry_run=True)
+    with pytest.raises(KubeApiError, match=r"unknown field.*backofLimit"):
+        KubeClient().create(ray_job, dry_run=True)
 
 
-def test_a_launch_is_followed_through_its_troubles_and_a_retry_to_its_end(laptop, kube):
+def test_a_launch_is_followed_through_its_problems_and_a_retry_to_its_end(laptop, kube):
     def operate():
         kube.set_job_status("Initializing", rayClusterName="study-abc")
         no_room = {
@@ -138,7 +141,7 @@ def test_a_launch_exits_with_the_status_of_the_job(laptop, kube, phase, status, 
     assert words in laptop.schuss("k8s launch", status=exit_status, between_polls=operator).stderr
 
 
-def test_launching_again_never_doubles_a_job_and_replaces_a_stopped_one(laptop, kube):
+def test_launching_again_never_duplicates_a_job_and_replaces_a_stopped_one(laptop, kube):
     laptop.setenv(AWS_ACCESS_KEY_ID="id", AWS_SECRET_ACCESS_KEY="hunter2")
     laptop.write(storage="s3://bucket/tuning", env={"TOKEN": "hunter3"}).schuss("k8s launch", "--no-wait")
     first, (code,), (secret,) = kube.job(), kube.all("configmaps"), kube.all("secrets")
@@ -146,7 +149,7 @@ def test_launching_again_never_doubles_a_job_and_replaces_a_stopped_one(laptop, 
         first["metadata"]["uid"]
     }
     assert "hunter" not in json.dumps([first, code])
-    assert json.loads(base64.b64decode(secret["data"]["orders.json"]))["variables"]["AWS_SECRET_ACCESS_KEY"]
+    assert json.loads(base64.b64decode(secret["data"]["job.json"]))["variables"]["AWS_SECRET_ACCESS_KEY"]
     kube.set_job_status("Running")
     assert "already running" in laptop.schuss("k8s launch", "--no-wait").stderr
 
@@ -165,7 +168,7 @@ def test_launching_again_never_doubles_a_job_and_replaces_a_stopped_one(laptop, 
 
 
 def _stop(laptop, operator):
-    """From a second terminal."""
+    """Run `schuss stop` in a second process, and let the operator act on it."""
     stopping = laptop.start("stop")
     wait_for(lambda: "Stopping" in stopping.logs[1].read_text() or stopping.poll() is not None)
     next(operator)
@@ -173,10 +176,76 @@ def _stop(laptop, operator):
     yield
 
 
+def test_two_projects_with_one_study_name_get_a_rayjob_each(laptop, kube):
+    other = laptop.other_project("def fit(config):\n    return 2\n")
+    other_name = other.study.project.own_name("study")
+    for project in (laptop, other):
+        assert "Created" in project.schuss("k8s launch", "--no-wait").stderr
+    assert "RayJob study in" in laptop.schuss("status").stdout
+    assert f"RayJob {other_name} in" in other.schuss("status").stdout
+    assert "already running as the RayJob study in" in other.schuss("k8s launch", *SHARED).stderr
+
+    # A launch under the explicit name leaves the plain name with the first project.
+    kube.set_status("rayjob/study", jobDeploymentStatus="Complete", jobStatus="SUCCEEDED")
+    assert "Created the RayJob study in" in other.schuss("k8s launch", *SHARED).stderr
+    other.schuss("stop")
+    assert kube.job()["metadata"]["name"] == "study"
+    assert "has no job" in other.schuss("status", status=2).stderr
+    assert "RayJob study in" in laptop.schuss("status").stdout
+
+
+def test_a_project_that_loses_the_race_for_a_name_gets_its_own_rayjob(laptop, kube, monkeypatch):
+    other, dry_run = laptop.other_project("def fit(config):\n    return 2\n"), KubeRayLauncher._dry_run
+
+    def launch_the_other_first(*arguments):
+        monkeypatch.setattr(KubeRayLauncher, "_dry_run", dry_run)
+        other.schuss("k8s launch", "--no-wait")
+        dry_run(*arguments)
+
+    monkeypatch.setattr(KubeRayLauncher, "_dry_run", launch_the_other_first)
+    launched = laptop.schuss("k8s launch", "--no-wait").stderr
+    assert f"Created the RayJob {laptop.study.project.own_name('study')} in" in launched
+    assert len(kube.all("rayjobs")) == 2
+
+
+def test_a_rayjob_of_an_earlier_version_is_managed_but_must_be_launched_again_to_be_read(laptop, kube):
+    labels = {"app.kubernetes.io/managed-by": "schuss", "app.kubernetes.io/instance": "study"}
+    ray_job = next(yaml.safe_load_all(laptop.schuss("k8s render").stdout))
+    ray_job["metadata"] = {
+        "name": "study",
+        "labels": labels,
+        "annotations": {"schuss/storage": "/mnt/schuss"},
+    }
+    kube.create(ray_job)
+    location = {"address": None, "context": "user", "namespace": kube.namespace}
+    (laptop.folder / ".schuss/remote").mkdir(parents=True)
+    (laptop.folder / ".schuss/remote/study.json").write_text(
+        json.dumps(location | {"has_credentials": False, "since": 1.0})
+    )
+    kube.set_job_status("Running")
+    kube.add_pod("submitter", "Trial 0 completed\n", phase="Running")
+    assert (
+        "is running.\nThe study is kept in /mnt/schuss on the head's volume" in laptop.schuss("status").stdout
+    )
+    assert laptop.schuss("logs").stdout == "Trial 0 completed\n"
+    for command, *options in (["trials"], ["best"], ["add", "x=0.5"]):
+        assert "Launch it again" in laptop.schuss(command, *options, status=2).stderr
+    operator = (kube.set_job_status("Suspended") for _ in range(1))
+    assert "was stopped" in laptop.schuss("stop", between_polls=operator).stderr
+    assert "Created the RayJob study in" in laptop.schuss("k8s launch", "--no-wait").stderr
+
+
+def test_a_pod_that_a_policy_forbids_is_not_taken_for_a_missing_permission(laptop, kube):
+    kube.run("label", "namespace", kube.namespace, "pod-security.kubernetes.io/enforce=restricted")
+    error = laptop.schuss("k8s launch", "--no-wait", status=2).stderr
+    assert "violates PodSecurity" in error
+    assert "permission denied" not in error
+
+
 def test_a_queued_job_waits_and_is_stopped_by_deleting_it(laptop, kube):
     laptop.schuss("k8s launch", "--no-wait", "--set", "kubernetes.queue=research")
     kube.set_job_status("Suspended")
-    assert "waits in the queue research" in laptop.schuss("status").stdout
+    assert "is waiting in the queue research" in laptop.schuss("status").stdout
     assert "was deleted" in laptop.schuss("stop").stderr
     assert not kube.all("rayjobs")
 
@@ -186,7 +255,7 @@ def test_the_context_and_namespace_are_remembered(laptop, kube):
     kube.enter_new_namespace()
     laptop.schuss("k8s launch", "--no-wait", "--context", "admin", "-n", first)
     assert not kube.all("rayjobs")
-    assert f"in namespace {first} waits for the KubeRay operator" in laptop.schuss("status").stdout
+    assert f"in namespace {first} is waiting for the KubeRay operator" in laptop.schuss("status").stdout
 
 
 @pytest.mark.parametrize(
@@ -214,7 +283,7 @@ def test_a_launch_that_cannot_work_says_why_and_leaves_nothing(laptop, kube, opt
     assert not kube.all("rayjobs,configmaps,secrets,pods")
 
 
-def test_a_denied_log_is_told_and_the_job_is_followed_on(laptop, kube):
+def test_a_denied_log_is_reported_and_the_job_is_still_followed(laptop, kube):
     def operate():
         kube.set_job_status("Running")
         kube.add_pod("submitter", phase="Running")
@@ -229,9 +298,9 @@ def test_a_denied_log_is_told_and_the_job_is_followed_on(laptop, kube):
     )
 
 
-def test_a_missing_operator_is_named(laptop, kube, monkeypatch):
-    monkeypatch.setattr(kube_job, "OPERATOR_SECONDS", 0)
-    assert "No KubeRay operator has taken up the job" in laptop.schuss("k8s launch", status=2).stderr
+def test_a_missing_operator_is_reported(laptop, kube, monkeypatch):
+    monkeypatch.setattr(kube_launcher, "OPERATOR_SECONDS", 0)
+    assert "No KubeRay operator has picked up the job" in laptop.schuss("k8s launch", status=2).stderr
     laptop.schuss("stop")
     kube.run("delete", "crd", CRD)
     try:
@@ -241,7 +310,7 @@ def test_a_missing_operator_is_named(laptop, kube, monkeypatch):
         kube.install_crds()
 
 
-def test_a_kubeconfig_that_leads_nowhere_is_named(laptop, kube):
+def test_a_kubeconfig_that_does_not_work_is_reported(laptop, kube):
     config, path = json.loads(kube.config.read_text()), laptop.folder.with_name("kubeconfig")
     laptop.setenv(KUBECONFIG=path)
     assert "cannot be used" in laptop.schuss("k8s launch", status=2).stderr

@@ -1,4 +1,4 @@
-"""What KubeRay and the nodes would do with a launched RayJob, done by hand on three hosts."""
+"""Runs a launched RayJob on three hosts. The test does the work of KubeRay and of the nodes."""
 
 import base64
 import json
@@ -16,7 +16,7 @@ from services import Server, postgresql
 from workspace import wait_for
 
 from schuss.cluster.k8s.manifests import pod_templates
-from schuss.cluster.ray_api import RayApi
+from schuss.cluster.ray_jobs import RayJobsClient
 
 PROGRAMS = Path(sys.executable).parent
 SECRET = "hunter2 $HOME `id`"
@@ -25,13 +25,14 @@ def fit(config):
     wait_at_gate()
     assert os.environ["TOKEN"] == {SECRET!r} and os.environ["CUDA_VISIBLE_DEVICES"]
     pathlib.Path(os.environ["SCHUSS_ARTIFACTS"], "weights.txt").write_text("1")
+    pathlib.Path("notes.txt").write_text("launched code")
     return config["x"]
 """
 
 
 @pytest.fixture
 def tracker(cluster, tmp_path):
-    """The command of the shipped Deployment, on the head's host and under the name of its Service."""
+    """Run the MLflow Deployment's command on the head's host, under the name of its Service."""
     text = (Path(__file__).parents[2] / "cluster/deploy/mlflow.yaml").read_text()
     (deployment,) = (each for each in yaml.safe_load_all(text) if each["kind"] == "Deployment")
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
@@ -51,7 +52,7 @@ def tracker(cluster, tmp_path):
 
 
 def mount_volumes(kube, host, template, folder):
-    """Gives a host the files that a pod of this template would have."""
+    """Give a host the files that a pod of this template would have."""
     if any(Path(path).is_relative_to("/mnt") for path in (sys.prefix, folder)):
         pytest.skip("the pods' volumes would hide the tests' own files under /mnt")
     subprocess.run(host.command("mount", "-t", "tmpfs", "none", "/mnt"), check=True)
@@ -72,7 +73,7 @@ def mount_volumes(kube, host, template, folder):
 
 
 def start_submitter(cluster, spec, job_id):
-    """The operator's own command line, on which bash expands whatever it can."""
+    """Submit the job with the operator's own command line, which bash expands."""
     runtime_env = json.dumps(json.dumps(yaml.safe_load(spec["runtimeEnvYAML"])))
     script = f"ray job submit --no-wait --runtime-env-json {runtime_env} --submission-id {job_id} -- "
     script += f"{spec['entrypoint']} ; ray job logs --follow {job_id}"
@@ -80,7 +81,8 @@ def start_submitter(cluster, spec, job_id):
     return subprocess.Popen(["bash", "-ce", "--", script], env=env, stdout=subprocess.PIPE, text=True)
 
 
-def play_errand(kube, cluster):
+def run_helper_pod(kube, cluster):
+    """Run the waiting helper pod's command on the head, as a kubelet would."""
     (pod,) = (each for each in kube.all("pods") if "command" in each["spec"]["containers"][0])
     assert pod["spec"]["nodeName"] == "node"  # the head's, which holds the volume
     (container,), name = pod["spec"]["containers"], pod["metadata"]["name"]
@@ -96,7 +98,8 @@ def test_the_rayjob_runs_is_evicted_and_resumes_through_to_mlflow(
         gate.code + TRIAL, name="it's $(a) `study`", searcher="random", parallel=2, resources={"gpus": 1}
     )
     laptop.write(env={"TOKEN": SECRET}, mlflow={"uri": tracker, "experiment": "replay"})
-    laptop.schuss("k8s launch", "--no-wait", "--fresh")
+    laptop.schuss("k8s launch", "--no-wait", "--fresh", "--keep-results")
+    laptop.write("def fit(config):\n    raise ValueError('edited after the launch')\n")
     spec = kube.job()["spec"]
     (group,) = spec["rayClusterSpec"]["workerGroupSpecs"]
     assert (group["replicas"], *(group["rayStartParams"][f"num-{unit}"] for unit in ("cpus", "gpus"))) == (
@@ -121,7 +124,7 @@ def test_the_rayjob_runs_is_evicted_and_resumes_through_to_mlflow(
     subprocess.run(cluster.head.command(*hook), check=True)
     log = submitter.communicate()[0]
     laptop.setenv(RAY_AUTH_TOKEN=cluster.token)
-    first = RayApi(cluster.address).ask("GET", "jobs/first")
+    first = RayJobsClient(cluster.address).request("GET", "jobs/first")
     assert (first["status"], first["driver_exit_code"]) == ("FAILED", 130), log  # which KubeRay retries
     kube.set_job_status("Failed", message=first["message"])
     assert "exit status 130" in laptop.schuss("status").stdout
@@ -130,19 +133,23 @@ def test_the_rayjob_runs_is_evicted_and_resumes_through_to_mlflow(
     log = start_submitter(cluster, spec, "second").communicate()[0]
     kube.add_pod("head", phase="Running")
     kube.add_pod("submitter", log, phase="Succeeded")
-    kube.set_job_status("Complete", jobStatus=RayApi(cluster.address).ask("GET", "jobs/second")["status"])
+    kube.set_job_status(
+        "Complete", jobStatus=RayJobsClient(cluster.address).request("GET", "jobs/second")["status"]
+    )
     followed = laptop.schuss("logs", "--follow").stdout
     assert "Resuming" in followed
     assert "set aside" not in followed
+    assert "has changed" not in followed
     assert "hunter2" not in followed
 
-    rows = json.loads(laptop.schuss("trials", "--json", between_polls=play_errand(kube, cluster)).stdout)
+    rows = json.loads(laptop.schuss("trials", "--json", between_polls=run_helper_pod(kube, cluster)).stdout)
     assert [row["state"] for row in rows] == ["completed"] * 4
     assert {row["node"] for row in rows} == {host.ip for host in cluster.workers}
-    errands = chain(play_errand(kube, cluster), play_errand(kube, cluster))
-    laptop.schuss("best", "--download", str(tmp_path / "best"), between_polls=errands)
+    helpers = chain(run_helper_pod(kube, cluster), run_helper_pod(kube, cluster))
+    laptop.schuss("best", "--download", str(tmp_path / "best"), between_polls=helpers)
     assert (tmp_path / "best/weights.txt").read_text() == "1"
-    assert len(kube.all("pods")) == 2  # the errands' have gone
+    assert (tmp_path / "best/notes.txt").read_text() == "launched code"
+    assert len(kube.all("pods")) == 2  # the helper pods were deleted
     with cluster.head.entered():
         for row in rows:
             query = {"run_id": row["mlflow_run_id"]}

@@ -15,9 +15,10 @@ from pathlib import Path
 import pytest
 from workspace import wait_for
 
-from schuss.cluster.parcel import Parcel
-from schuss.cluster.ray_api import RayApi
-from schuss.cluster.ray_job import RayJob
+from schuss.cluster.job_bundle import JobBundle
+from schuss.cluster.launcher import JobSpec, ResourceRequest
+from schuss.cluster.project_id import ProjectId
+from schuss.cluster.ray_jobs import RayJobsClient, RayJobsLauncher, SubmittedRayJob
 from schuss.orchestrator import Study
 from schuss.orchestrator.storage.storage import Storage
 
@@ -32,6 +33,15 @@ def fit(config):
     pathlib.Path(os.environ["SCHUSS_ARTIFACTS"], "weights").write_text(repr(config["x"]))
     return config["x"] + extra.OFFSET
 """
+SAVING_TRIAL = """
+import os, pathlib
+
+def fit(config):
+    pathlib.Path(os.environ["SCHUSS_CHECKPOINT"], "model").write_text(repr(config["x"]))
+    pathlib.Path("result.txt").write_text(repr(config["x"]))
+    return config["x"]
+"""
+SLEEPER = JobBundle({"schuss/__init__.py": "import time; time.sleep(600)"}, {}, has_secrets=False)
 
 
 @pytest.fixture
@@ -40,15 +50,16 @@ def laptop(laptop, cluster):
     return laptop
 
 
-class Relay:
-    """The network between the laptop and the head, which a test can cut."""
+class TcpProxy:
+    """A TCP proxy between the laptop and the head, which a test can disconnect."""
 
     def __init__(self, target):
-        self._target, self._listener, self.is_cut = target, socket.create_server(("127.0.0.1", 0)), False
+        self._target, self._listener, self.is_down = target, socket.create_server(("127.0.0.1", 0)), False
         self.address = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._serve, daemon=True).start()
 
     def close(self):
+        """Stop listening."""
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
@@ -62,11 +73,12 @@ class Relay:
                 ends.register(near, selectors.EVENT_READ, far)
                 ends.register(far, selectors.EVENT_READ, near)
                 with suppress(OSError):
-                    while not self.is_cut and (data := (end := ends.select()[0][0]).fileobj.recv(2**16)):
+                    while not self.is_down and (data := (end := ends.select()[0][0]).fileobj.recv(2**16)):
                         end.data.sendall(data)
 
 
 def write_wheel(path):
+    """Write a wheel that holds the module `extra`."""
     path.parent.mkdir()
     with zipfile.ZipFile(path, "w") as wheel:
         wheel.writestr("extra.py", "OFFSET = 10\n")
@@ -78,7 +90,8 @@ def write_wheel(path):
 
 
 def submissions(cluster, name):
-    jobs = RayApi(cluster.address).ask("GET", "jobs/")
+    """Return what Ray lists for the jobs of a study."""
+    jobs = RayJobsClient(cluster.address).request("GET", "jobs/")
     return [job for job in jobs if (job["metadata"] or {}).get("schuss.study") == name]
 
 
@@ -95,7 +108,7 @@ def test_a_study_is_submitted_watched_stopped_changed_and_resumed(laptop, cluste
     assert ".env (may hold secrets)" in first
     assert "kept in ~/.schuss on the head" in first
     assert "already running" in laptop.schuss("submit", "--no-wait").stderr
-    assert "`schuss stop` it before --fresh" in laptop.schuss("submit", "--fresh", status=2).stderr
+    assert "run `schuss stop` before --fresh" in laptop.schuss("submit", "--fresh", status=2).stderr
     assert "another study of this name" in laptop.schuss("submit", "--set", "storage=/other", status=2).stderr
     assert len(submissions(cluster, NAME)) == 1
 
@@ -108,17 +121,17 @@ def test_a_study_is_submitted_watched_stopped_changed_and_resumed(laptop, cluste
     assert stored.read().stop["state"] == "interrupted"
     assert "the study's requirements" in laptop.schuss("logs").stdout
 
-    relay = Relay((cluster.head.ip, 8265))
+    proxy = TcpProxy((cluster.head.ip, 8265))
 
     def drop_the_connection():
-        relay.is_cut = True
+        proxy.is_down = True
         yield
         yield
-        relay.is_cut = False
+        proxy.is_down = False
         gate.open()
 
-    laptop.write(gate.code + TRIAL + "# changed\n")
-    resumed = laptop.schuss("submit", "--address", relay.address, *typed, between_polls=drop_the_connection())
+    laptop.write(gate.code + TRIAL + "CHANGED = True\n")
+    resumed = laptop.schuss("submit", "--address", proxy.address, *typed, between_polls=drop_the_connection())
     for once in ("Lost the connection", "The connection is back", "Resuming", "code has changed"):
         assert resumed.stderr.count(once) == 1, resumed.stderr
     history = stored.read()
@@ -133,16 +146,16 @@ def test_a_study_is_submitted_watched_stopped_changed_and_resumed(laptop, cluste
     assert Study(laptop.file).best() == best
     assert (best["number"], best["value"]) == (history.best.number, best["config"]["x"] + 10)
     assert best["mlflow_run_id"]
-    relay.close()
+    proxy.close()
 
     logs = [file for host in (cluster.head, *cluster.workers) for file in host.folder.glob("*/logs/**/*.*")]
-    public = [json.dumps(RayApi(cluster.address).ask("GET", "jobs/")), first, resumed.stderr]
+    public = [json.dumps(RayJobsClient(cluster.address).request("GET", "jobs/")), first, resumed.stderr]
     public += [file.read_text(errors="replace") for file in (stored.journal, *logs) if file.is_file()]
     assert logs
     assert not any(secret in text for text in public for secret in ("hunter2", "hunter3"))
 
 
-def test_a_requirement_that_cannot_be_installed_is_named(laptop, cluster):
+def test_a_requirement_that_cannot_be_installed_is_reported(laptop, cluster):
     laptop.write(name="unmet", requirements=["no-such-package==1"]).setenv(**cluster.client_env)
     failed = laptop.schuss("submit", status=2).stderr
     assert "could not be installed" in failed
@@ -151,18 +164,68 @@ def test_a_requirement_that_cannot_be_installed_is_named(laptop, cluster):
     assert "exit status 2" in laptop.schuss("status").stdout
 
 
-def test_two_who_submit_at_once_start_one_job(laptop, cluster):
-    parcel = Parcel({"schuss/__init__.py": "import time; time.sleep(600)"}, {}, has_secrets=False)
+def test_two_projects_with_one_study_name_share_no_job_and_no_study(laptop, cluster, gate, tmp_path):
+    laptop.setenv(**cluster.client_env)
+    laptop.file = laptop.folder / "twin.yaml"
+    laptop.write(gate.code + "def fit(config):\n    wait_at_gate()\n", trials=1, searcher="random")
+    other = laptop.other_project(SAVING_TRIAL)
+    other_name = other.study.project.own_name("twin")
+    laptop.schuss("submit", "--no-wait")
+    wait_for(lambda: gate.waiting() or submissions(cluster, "twin")[0]["status"] == "FAILED", 400)
+
+    assert f"kept as {other_name}" in other.schuss("submit").stderr
+    assert "has finished" in other.schuss("stop").stderr
+    assert "is running" in laptop.schuss("status").stdout
+    shared = other.schuss("submit", "--no-wait", "--set", "name=twin").stderr
+    assert "already running as the Ray job schuss-twin-1" in shared
+    assert "was stopped" in laptop.schuss("stop").stderr
+
+    kept = other.write(SAVING_TRIAL + "UNUSED = 1\n").schuss("submit", "--keep-results").stderr
+    assert "code has changed" in kept
+    assert "from earlier code" not in kept
+    assert "has changed" not in other.write(trials=2).schuss("submit").stderr
+    history = Storage(cluster.head.home / ".schuss", other_name).read()
+    assert [(trial.state, trial.is_outdated) for trial in history.trials.values()] == [
+        ("completed", False)
+    ] * 2
+    assert history.trials[0].config != history.trials[1].config  # the first was not run again
+    best = json.loads(other.schuss("best", "--json", "--download", str(tmp_path / "best")).stdout)
+    for name in ("checkpoint/model", "result.txt"):
+        assert (tmp_path / "best" / name).read_text() == repr(best["config"]["x"])
+    assert [row["value"] for row in json.loads(laptop.schuss("trials", "--json").stdout)] == [None]
+
+
+@pytest.mark.parametrize("projects", [[None, None], [ProjectId("a", "1"), ProjectId("b", "2")]])
+def test_two_clients_that_submit_at_once_start_one_job_for_each_project(laptop, cluster, projects):
+    name, resources = f"race{len(set(projects))}", ResourceRequest(1, 0, None, None, 1, 1)
+
+    def start(project):
+        return RayJobsLauncher(cluster.address).start(JobSpec(name, "/s", SLEEPER, resources, project))
+
     with ThreadPoolExecutor() as pool:
-        both = list(
-            pool.map(lambda _: RayJob.submit(RayApi(cluster.address), "race", "/s", parcel), range(2))
-        )
-    both[0][0].stop()
-    assert sorted(is_new for _, is_new in both) == [False, True]
-    assert len(submissions(cluster, "race")) == 1
+        both = list(pool.map(start, projects))
+    for job, _ in both:
+        job.stop()
+    assert sorted(is_new for _, is_new in both) == [projects[0] is not None, True]
+    assert len({job.name for job, _ in both}) == len(set(projects))
+    assert len(submissions(cluster, name)) == 1
 
 
-def test_a_wrong_or_missing_token_is_named(laptop, cluster):
+def test_a_job_of_an_earlier_version_is_found_and_stopped(laptop, cluster):
+    metadata = {"schuss.study": "earlier", "schuss.storage": "~/.schuss", "schuss.number": "1"}
+    SubmittedRayJob(RayJobsClient(cluster.address), "schuss-earlier-1", metadata).submit(SLEEPER)
+    laptop.file = laptop.folder / "earlier.yaml"
+    location = {"address": cluster.address, "context": None, "namespace": None}
+    (laptop.write().folder / ".schuss/remote").mkdir(parents=True)
+    (laptop.folder / ".schuss/remote/earlier.json").write_text(
+        json.dumps(location | {"has_credentials": True, "since": 1.0})
+    )
+    wait_for(lambda: "schuss-earlier-1" in (status := laptop.schuss("status").stdout) and "running" in status)
+    laptop.schuss("logs")
+    assert "was stopped" in laptop.schuss("stop").stderr
+
+
+def test_a_wrong_or_missing_token_is_reported(laptop, cluster):
     laptop.setenv(RAY_AUTH_TOKEN="not-the-token")
     refused = laptop.schuss("submit", "--address", cluster.address, status=2).stderr
     assert "wrong token" in refused
@@ -171,7 +234,10 @@ def test_a_wrong_or_missing_token_is_named(laptop, cluster):
     assert "needs a token" in laptop.schuss("submit", "--address", cluster.address, status=2).stderr
     (Path.home() / ".ray").mkdir()
     (Path.home() / ".ray/auth_token").write_text(f"{cluster.token}\n")
-    assert "has no job of study" in laptop.schuss("status", "--address", cluster.address, status=2).stderr
+    assert (
+        "has no job for a study named study"
+        in laptop.schuss("status", "--address", cluster.address, status=2).stderr
+    )
 
 
 def test_the_port_of_the_cluster_itself_is_a_wrong_address(laptop, cluster):

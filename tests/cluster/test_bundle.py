@@ -1,4 +1,4 @@
-"""What travels to a cluster, and in what form. No cluster is needed."""
+"""The bundle and the manifests that are sent to a cluster. These tests need no cluster."""
 
 import base64
 import io
@@ -17,9 +17,10 @@ from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
 from schuss.cluster import bootstrap
-from schuss.cluster.k8s.patching import patched
-from schuss.cluster.parcel import job_name
-from schuss.cluster.shipping import choose_files
+from schuss.cluster.job_bundle import select_files
+from schuss.cluster.k8s.manifests import patched
+from schuss.cluster.launcher import job_name
+from schuss.orchestrator.launching import helper
 
 BASE = {"image": "registry.test/schuss:1", "volume": "results"}
 
@@ -30,26 +31,30 @@ def laptop(laptop):
 
 
 def render(laptop, *options):
+    """Run `schuss k8s render`, and return its objects by kind and the finished command."""
     done = laptop.schuss("k8s render", *options)
     return {each["kind"]: each for each in yaml.safe_load_all(done.stdout)}, done
 
 
-def shipped(objects):
+def bundled_code(objects):
+    """Open the zip in the rendered ConfigMap."""
     (data,) = objects["ConfigMap"]["binaryData"].values()
     return zipfile.ZipFile(io.BytesIO(base64.b64decode(data)))
 
 
-def orders(laptop, *options):
-    return json.loads(render(laptop, "--with-secrets", *options)[0]["Secret"]["stringData"]["orders.json"])
+def job_config(laptop, *options):
+    """Return the job's config from the rendered Secret."""
+    return json.loads(render(laptop, "--with-secrets", *options)[0]["Secret"]["stringData"]["job.json"])
 
 
 def write_files(folder, files):
+    """Write bytes to paths under a folder."""
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
 
 
-def test_the_folder_ships_without_storage_environments_secrets_and_what_git_ignores(laptop):
+def test_the_folder_is_uploaded_without_storage_environments_secrets_and_what_git_ignores(laptop):
     kept = {".gitignore": b"*.pt\n", "lib/.gitignore": b"!keep.pt\n", "lib/keep.pt": b"", "run é.sh": b""}
     left = {
         "model.pt": b"",
@@ -65,10 +70,12 @@ def test_the_folder_ships_without_storage_environments_secrets_and_what_git_igno
     (laptop.folder / "back\\slash").touch()
     objects, done = render(laptop.write(storage="results"))
     names = {
-        name.removeprefix("study-folder/") for name in shipped(objects).namelist() if "study-folder" in name
+        name.removeprefix("study-folder/")
+        for name in bundled_code(objects).namelist()
+        if "study-folder" in name
     }
     assert names == {*kept, "train.py"}
-    assert shipped(objects).getinfo("study-folder/run é.sh").external_attr >> 16 & 0o100
+    assert bundled_code(objects).getinfo("study-folder/run é.sh").external_attr >> 16 & 0o100
     for line in ("model.pt (in .gitignore)", "big.csv (too large: 0.6 MB)", "env (a virtual environment)"):
         assert line in done.stderr
     os.utime(laptop.folder / "train.py", (1, 1))
@@ -89,13 +96,13 @@ def test_links_are_followed_unless_they_lead_to_secrets_storage_nowhere_or_in_a_
     }
     for name, target in links.items():
         (folder / name).symlink_to(target)
-    shipment = choose_files(folder, never=[folder / "storage"])
-    assert shipment.files == {"data/data.csv": 1, "lib/logs": 1}
-    assert shipment.left_out == {
+    selection = select_files(folder, skip=[folder / "storage"])
+    assert selection.files == {"data/data.csv": 1, "lib/logs": 1}
+    assert selection.excluded == {
         "data/.env": "may hold secrets",
         "keys": "may hold secrets",
         "logs": "in .gitignore",
-        "up": "a link to a folder that holds it",
+        "up": "a link to one of its parent folders",
         "gone": "cannot be read",
         "me": "cannot be read",
     }
@@ -104,7 +111,7 @@ def test_links_are_followed_unless_they_lead_to_secrets_storage_nowhere_or_in_a_
 def test_a_folder_that_is_too_large_names_its_largest_files(laptop):
     write_files(laptop.folder, {f"part{n}.bin": random.Random(n).randbytes(400_000 + n) for n in range(3)})
     error = laptop.schuss("k8s render", status=2).stderr
-    assert "too large to ship" in error
+    assert "too large to upload" in error
     assert error.index("part2.bin") < error.index("part0.bin")
 
 
@@ -115,18 +122,18 @@ def test_a_folder_that_is_too_large_names_its_largest_files(laptop):
         ({"kubernetes": {"volume": "results"}}, "--image"),
         ({"kubernetes": BASE | {"autoscal": True}}, "did you mean autoscale?"),
         ({"kubernetes": BASE | {"autoscale": True, "queue": "q"}}, "queue or autoscale, not both"),
-        ({"kubernetes": BASE | {"volume": "My Claim"}}, "no name of a Kubernetes object"),
+        ({"kubernetes": BASE | {"volume": "My Claim"}}, "not a valid Kubernetes name"),
         ({"kubernetes": BASE | {"image": "rayproject/ray:2.61.0-gpu"}}, "runs Python 3.10"),
         ({"kubernetes": BASE | {"image": "rayproject/ray:2.40.0-py311"}}, "runs Ray 2.40.0"),
         ({"storage": "ftp://host/folder"}, "s3://"),
         ({"trainable": "../outside.py:fit"}, "outside the study file's folder"),
-        ({"trainable": "ignored:fit"}, "ignored.py, which would not be shipped: it is in .gitignore"),
+        ({"trainable": "ignored:fit"}, "ignored.py, which would not be uploaded (in .gitignore)"),
         (
             {
                 "resources": {"gpus": 1, "accelerator": "$(id)"},
                 "kubernetes": BASE | {"node_selector": {"a": "b"}},
             },
-            "no name of a GPU type",
+            "not a GPU type",
         ),
     ],
 )
@@ -154,17 +161,19 @@ def test_secrets_are_only_in_the_secret_which_is_printed_only_on_request(
     objects, done = render(laptop, *options)
     assert set(objects) == {"RayJob", "ConfigMap"}
     assert "hunter2" not in done.stdout + done.stderr
-    assert not any(b"hunter2" in shipped(objects).read(name) for name in shipped(objects).namelist())
+    assert not any(
+        b"hunter2" in bundled_code(objects).read(name) for name in bundled_code(objects).namelist()
+    )
     assert "hunter2" in json.dumps(render(laptop, "--with-secrets", *options)[0]["Secret"])
 
 
 def test_only_the_variables_that_the_study_needs_are_sent(laptop):
     laptop.setenv(AWS_ACCESS_KEY_ID="id", AWS_ENDPOINT_URL="http://127.0.0.1:9000")
     laptop.setenv(MLFLOW_TRACKING_URI="http://localhost:5000", MLFLOW_TRACKING_TOKEN="token")
-    assert orders(laptop)["variables"] == {}
-    sent = orders(laptop.write(storage="s3://bucket"))["variables"]
+    assert job_config(laptop)["variables"] == {}
+    sent = job_config(laptop.write(storage="s3://bucket"))["variables"]
     assert {name for name in sent if "REGION" not in name} == {"AWS_ACCESS_KEY_ID"}
-    assert orders(laptop, "--no-credentials")["variables"] == {}
+    assert job_config(laptop, "--no-credentials")["variables"] == {}
 
 
 def test_a_patch_keeps_its_variables_out_of_the_journal(laptop):
@@ -175,19 +184,19 @@ def test_a_patch_keeps_its_variables_out_of_the_journal(laptop):
 
 def test_torch_is_installed_only_for_a_study_that_uses_it(laptop):
     def needs():
-        return {Requirement(need).name for need in orders(laptop)["needs"]}
+        return {Requirement(need).name for need in job_config(laptop)["dependencies"]}
 
     assert needs() & {"mlflow", "torch", "kubernetes"} == {"mlflow"}
     laptop.write("import torch\ndef fit(config): ...")
     assert "torch" in needs()
 
 
-def test_a_changed_requirements_file_is_installed_anew(laptop):
+def test_a_changed_requirements_file_is_installed_again(laptop):
     laptop.write(requirements=["-r requirements.txt"])
     names = set()
     for text in ("timm", "timm==1.0"):
         (laptop.folder / "requirements.txt").write_text(text)
-        names.add(orders(laptop)["requirements_file"])
+        names.add(job_config(laptop)["requirements_file"])
     assert len(names) == 2
 
 
@@ -247,10 +256,10 @@ def test_what_is_installed_is_judged_with_versions_and_extras():
         assert not bootstrap.is_installed(Requirement(lacking))
 
 
-def test_the_shipped_bootstrap_names_a_python_that_is_too_old(laptop, tmp_path):
+def test_the_bundled_bootstrap_reports_a_python_that_is_too_old(laptop, tmp_path):
     objects, _ = render(laptop)
-    shipped(objects).extractall(tmp_path / "job")
-    (tmp_path / "job/orders.json").write_text(objects["Secret"]["stringData"]["orders.json"])
+    bundled_code(objects).extractall(tmp_path / "job")
+    (tmp_path / "job/job.json").write_text(objects["Secret"]["stringData"]["job.json"])
     as_if_old = "import platform, runpy; platform.python_version = lambda: '3.10.4'; "
     command = [
         sys.executable,
@@ -261,3 +270,19 @@ def test_the_shipped_bootstrap_names_a_python_that_is_too_old(laptop, tmp_path):
     done = subprocess.run(command, cwd=tmp_path / "job", capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "wrong Python version: the cluster runs Python 3.10.4" in done.stderr
+
+
+def test_the_bundled_helper_needs_only_packages_that_come_with_ray(laptop, tmp_path):
+    objects, _ = render(laptop.write(storage=str(tmp_path / "storage")))
+    bundled_code(objects).extractall(tmp_path / "job")
+    (tmp_path / "job/job.json").write_text(objects["Secret"]["stringData"]["job.json"])
+    script = f"""if True:
+        import runpy, sys
+        before = set(sys.modules)
+        runpy.run_module("{helper.__name__}", run_name="__main__")
+        print(*{{name.partition(".")[0] for name in set(sys.modules) - before}} - sys.stdlib_module_names)
+    """
+    command = [sys.executable, "-c", script, ".", "journal"]
+    response, imported = subprocess.check_output(command, cwd=tmp_path / "job", text=True).splitlines()
+    assert helper.HelperClient(lambda *_: response, 0).read_journal() == []
+    assert set(imported.split()) <= {"filelock", "packaging", "pydantic_core", "schuss", "typing_extensions"}

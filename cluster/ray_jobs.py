@@ -1,0 +1,244 @@
+"""The launcher for a running Ray cluster, which it reaches through the Ray Jobs API."""
+
+import os
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+
+from schuss.cluster.bootstrap import version_problem
+from schuss.cluster.errors import ClusterError, ClusterUnavailable, JobExists, NoSuchJob
+from schuss.cluster.job_bundle import JobBundle, archive, digest, entrypoint
+from schuss.cluster.launcher import (
+    INTERRUPTED,
+    HelperSpec,
+    Job,
+    JobSpec,
+    JobStatus,
+    Launcher,
+    failed_status,
+    job_name,
+    next_owners,
+    wait_for_end,
+)
+
+_TIMEOUTS = (10, 60)  # to connect, and between two bytes
+_ADDRESS_HINT = "Give the address of the head's dashboard, such as http://HEAD:8265."
+_DEFAULT_STORAGE = "~/.schuss"
+_PRIVATE_FOLDER = "private-files"
+# The keys of a job's metadata. Jobs from earlier versions have them too, except for the project.
+_STUDY, _STORAGE, _NUMBER, _PROJECT = "schuss.study", "schuss.storage", "schuss.number", "schuss.project"
+_STATUSES = {
+    "PENDING": JobStatus("is starting"),
+    "RUNNING": JobStatus("is running"),
+    "SUCCEEDED": JobStatus("has finished", 0),
+    "STOPPED": JobStatus("was stopped", INTERRUPTED),
+}
+
+
+class RayJobsClient:
+    """Sends requests to the Ray Jobs API. Ray's own client has no timeouts, and hides the status codes."""
+
+    def __init__(self, address: str) -> None:
+        """Connect to a dashboard, and check the token and the Ray version. Raises ClusterError."""
+        self.address = _normalize_address(address)
+        self._token, self._token_source = _find_token()
+        try:
+            version = self._ray_version()
+        except ClusterUnavailable as error:
+            raise ClusterUnavailable(f"{error}. {_ADDRESS_HINT}") from None
+        if problem := version_problem(ray=version):
+            raise ClusterError(problem)
+
+    def request(self, method: str, path: str, **content: Any) -> Any:
+        """Send a request to a path under /api, and return the JSON of the response if it has any."""
+        response = self._send(method, path, **content)
+        if response.status_code in (401, 403):
+            raise ClusterError(self._token_problem())
+        if response.ok:
+            return response.json() if "json" in response.headers.get("Content-Type", "") else None
+        reason = response.text.rstrip(". \n").rpartition("\n")[2][:300]  # the last line of a traceback
+        message = f"{self.address} answered {response.status_code}: {reason}"
+        if response.status_code == 404:
+            raise NoSuchJob(message)
+        raise ClusterUnavailable(message) if response.status_code >= 500 else ClusterError(message)
+
+    def _ray_version(self) -> str:
+        if self._token and self._send("GET", "version").status_code == 401:
+            self._token = None  # only a cluster without authentication answers a token with 401
+        try:
+            return self.request("GET", "version")["ray_version"]
+        except (NoSuchJob, TypeError, KeyError, ValueError):
+            raise ClusterError(
+                f"wrong address: the server at {self.address} is not Ray's Jobs API. {_ADDRESS_HINT}"
+            ) from None
+
+    def _send(self, method: str, path: str, **content: Any) -> requests.Response:
+        headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        try:
+            return requests.request(
+                method, f"{self.address}/api/{path}", headers=headers, timeout=_TIMEOUTS, **content
+            )
+        except requests.exceptions.SSLError:
+            raise ClusterUnavailable(
+                f"the server at {self.address} has no TLS, or its certificate is not trusted "
+                "(REQUESTS_CA_BUNDLE names the trusted ones)"
+            ) from None
+        except requests.RequestException:
+            raise ClusterUnavailable(f"no Ray Jobs API answers at the address {self.address}") from None
+
+    def _token_problem(self) -> str:
+        if self._token_source:
+            return f"wrong token: the cluster at {self.address} rejects the token in {self._token_source}"
+        return (
+            f"the cluster at {self.address} needs a token: set RAY_AUTH_TOKEN, or put it in ~/.ray/auth_token"
+        )
+
+
+class SubmittedRayJob(Job):
+    """A job that was submitted through the Ray Jobs API. Its name is Ray's submission id."""
+
+    max_helper_bytes = 250 * 10**6  # the head reads a whole log into its memory
+    folder_location = "on the head"
+
+    def __init__(self, client: RayJobsClient, name: str, metadata: dict[str, str]) -> None:
+        self._client, self.name, self._metadata = client, name, metadata
+        self.storage = metadata.get(_STORAGE, "")
+        self.owners = metadata.get(_PROJECT, "").split()
+        self.number = int(metadata.get(_NUMBER, 0))  # counts the study's jobs from 1
+
+    def __str__(self) -> str:
+        return f"Ray job {self.name} at {self._client.address}"
+
+    def status(self) -> JobStatus:
+        """Fetch the job's status. A job that the cluster has forgotten counts as failed."""
+        try:
+            details = self._client.request("GET", f"jobs/{self.name}")
+        except NoSuchJob:
+            return JobStatus("is no longer known to the cluster; submit the study again to resume it", 1)
+        if details["status"] in _STATUSES:
+            return _STATUSES[details["status"]]
+        code = details.get("driver_exit_code")
+        return JobStatus("has failed", 1, (details["message"],)) if code is None else failed_status(code)
+
+    def log(self) -> str:
+        """Fetch the driver's log."""
+        try:
+            return self._client.request("GET", f"jobs/{self.name}/logs")["logs"]
+        except NoSuchJob:
+            return ""
+
+    def stop(self) -> None:
+        """Ask Ray to stop the job."""
+        self._client.request("POST", f"jobs/{self.name}/stop")
+
+    def run_helper(self, helper: HelperSpec, notify: Callable[[str], None]) -> str:
+        """Run the helper as another Ray job on the same head, and return its log."""
+        job = SubmittedRayJob(self._client, f"schuss-helper-{uuid.uuid4().hex}", {})
+        job.submit(helper.make_bundle())
+        status = wait_for_end(job, notify)
+        log = job.log()
+        self._client.request("DELETE", f"jobs/{job.name}")
+        return "\n".join([log, *status.problems])
+
+    def submit(self, bundle: JobBundle) -> None:
+        """Upload a bundle as the working directory, and submit this job to run it."""
+        # Anyone who lists the jobs sees their entrypoints and variables, so secrets travel as files.
+        private = {f"{_PRIVATE_FOLDER}/{name}": text for name, text in bundle.private.items()}
+        data = archive({**bundle.code, **private}, RayJobsLauncher.max_bundle_bytes)
+        package = f"_ray_pkg_{digest(data)}.zip"
+        self._client.request("PUT", f"packages/gcs/{package}", data=data)
+        # By default Ray kills a job three seconds after it asked the job to stop.
+        runtime_env = {"working_dir": f"gcs://{package}", "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "60"}}
+        body = {
+            "submission_id": self.name,
+            "entrypoint": entrypoint(_PRIVATE_FOLDER),
+            "metadata": self._metadata,
+            "runtime_env": runtime_env,
+        }
+        self._client.request("POST", "jobs/", json=body)
+
+
+class RayJobsLauncher(Launcher[SubmittedRayJob]):
+    """Runs studies on a Ray cluster that is already up.
+
+    Args:
+        address: The address of the head's dashboard, such as `http://HEAD:8265`.
+    """
+
+    max_bundle_bytes = 100 * 10**6  # the dashboard accepts no larger request
+
+    def __init__(self, address: str) -> None:
+        self._client = RayJobsClient(address)
+
+    def __str__(self) -> str:
+        return f"the cluster at {self._client.address}"
+
+    @property
+    def connection(self) -> dict[str, str | None]:
+        """The address of the dashboard."""
+        return {"address": self._client.address}
+
+    def resolve_storage(self, storage: str) -> str:
+        """Replace a relative path with a folder in the head's home, since Ray deletes a job's own folder."""
+        return storage if "://" in storage or storage.startswith(("/", "~")) else _DEFAULT_STORAGE
+
+    def _latest(self, study: str) -> SubmittedRayJob | None:
+        jobs = (
+            SubmittedRayJob(self._client, details["submission_id"], details["metadata"])
+            for details in self._client.request("GET", "jobs/")
+            # Ray also lists a job's drivers, with the job's metadata.
+            if details["type"] == "SUBMISSION" and (details["metadata"] or {}).get(_STUDY) == study
+        )
+        return max(jobs, key=lambda job: job.number, default=None)
+
+    def _create(self, spec: JobSpec, previous: SubmittedRayJob | None) -> SubmittedRayJob:
+        number = previous.number + 1 if previous else 1
+        metadata = {_STUDY: spec.study, _STORAGE: spec.storage, _NUMBER: str(number)}
+        if owners := next_owners(previous, spec.project):
+            metadata[_PROJECT] = " ".join(owners)
+        # Two clients that submit at once choose the same id, and Ray accepts only one of them.
+        job = SubmittedRayJob(self._client, f"schuss-{job_name(spec.study)}-{number}", metadata)
+        try:
+            job.submit(spec.bundle)
+        except ClusterError:
+            with suppress(NoSuchJob):  # Ray has no status code of its own for an id that is taken
+                self._client.request("GET", f"jobs/{job.name}")
+                raise JobExists(f"the {job} already exists") from None
+            raise
+        return job
+
+
+def _normalize_address(address: str) -> str:
+    """Return the address as a URL without a trailing slash. Raises ClusterError if it cannot be one."""
+    if "@" in address:
+        raise ClusterError("the address must contain no user or password; put a token in RAY_AUTH_TOKEN")
+    url = (address if "://" in address else f"http://{address}").strip().rstrip("/")
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or address == "auto":
+        raise ClusterError(f"wrong address: {address}. {_ADDRESS_HINT}")
+    return url
+
+
+def _find_token() -> tuple[str | None, str | None]:
+    """Return the token and where it came from. The places are tried in the same order as by Ray."""
+    token, source = os.environ.get("RAY_AUTH_TOKEN", "").strip(), "RAY_AUTH_TOKEN"
+    if not token:
+        path = os.environ.get("RAY_AUTH_TOKEN_PATH")
+        source = path or "~/.ray/auth_token"
+        try:
+            token = Path(source).expanduser().read_text(errors="replace").strip()
+        except OSError as error:
+            if path:
+                raise ClusterError(f"the token in {path} cannot be read: {error.strerror}") from None
+    if not (token.isascii() and token.isprintable()):
+        raise ClusterError(f"wrong token: the token in {source} contains line breaks or invalid characters")
+    return (token, source) if token else (None, None)

@@ -1,0 +1,157 @@
+"""The helper job, which opens a study's storage on the cluster for a client that cannot reach it.
+
+The client gives a request as command-line arguments. The helper prints its response to its log, because
+that is the only way back that every cluster offers. Both ends are in this module.
+
+A helper pod installs nothing, so this module may import only packages that come with Ray.
+"""
+
+import base64
+import gzip
+import io
+import json
+import os
+import re
+import sys
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from schuss.cluster.bootstrap import read_job_config
+from schuss.cluster.project_id import ProjectId
+from schuss.orchestrator.errors import InputError, SchussError
+from schuss.orchestrator.storage import journal
+from schuss.orchestrator.storage.files import files_under
+from schuss.orchestrator.storage.journal import Record
+from schuss.orchestrator.storage.storage import Storage
+from schuss.orchestrator.storage.stored_study import open_storage
+
+# A RayJob's helper runs the code that was launched. Raise this when a request or a response changes.
+VERSION = "1"
+_PREFIX = "[response]"
+_LINE_BYTES = 3 * 1024  # a container's log adds a timestamp to each line
+
+
+class HelperClient:
+    """Reads and writes a study's storage through helper jobs.
+
+    Args:
+        run: Runs a helper job with the given arguments, and returns its log.
+        max_bytes: How much data one helper job can return.
+    """
+
+    def __init__(self, run: Callable[..., str], max_bytes: int) -> None:
+        self._run, self._max_bytes = run, max_bytes
+
+    def read_journal(self) -> list[Record]:
+        """Return the records of the study's journal, or an empty list if the study has not started."""
+        try:
+            return journal.decode(gzip.decompress(self._request("journal")))
+        except (ValueError, OSError, EOFError, zlib.error):
+            raise _truncated("journal") from None
+
+    def download_folders(self, folders: Sequence[str], target: Path) -> list[str]:
+        """Copy folders to their own paths under `target`. Return a message for each one that is too large.
+
+        This takes one helper job, unless the folders fit into a log only one at a time.
+        """
+        too_large = []
+        while folders:
+            try:
+                response = self._request("download", str(self._max_bytes), *folders)
+                with zipfile.ZipFile(io.BytesIO(response)) as zip_file:
+                    if zip_file.testzip():  # a zip's index is at its end, so it opens without its beginning
+                        raise _truncated("files")
+                    omitted = json.loads(zip_file.comment)
+                    zip_file.extractall(target)
+            except (ValueError, zipfile.BadZipFile):
+                raise _truncated("files") from None
+            too_large += omitted["too_large"]
+            folders = omitted["postponed"]
+        return too_large
+
+    def upload(self, source: Path, key: str) -> None:
+        """Write a small file to the storage."""
+        # In base64, because Kubernetes would expand a $(NAME) in an argument.
+        self._request("upload", key, base64.b64encode(source.read_bytes()).decode())
+
+    def _request(self, *arguments: str) -> bytes:
+        log = self._run(*arguments)
+        # Decoded line by line, since the log may be hundreds of megabytes.
+        lines = re.finditer(rf"^{re.escape(_PREFIX)} ?(.*)", log, re.MULTILINE)
+        if parts := [base64.b64decode(line[1]) for line in lines]:
+            return b"".join(parts)
+        last_lines = "\n".join(log.splitlines()[-5:])
+        raise InputError(f"the helper job could not open the study on the cluster:\n{last_lines}")
+
+
+def _truncated(what: str) -> InputError:
+    return InputError(
+        f"the cluster truncated the log that carried the study's {what}; read the storage directly instead"
+    )
+
+
+def respond(storage: Storage, request: str, *arguments: str) -> Iterator[str]:
+    """Carry out a client's request, and yield the log lines that hold the response."""
+    handlers: dict[str, Callable[..., bytes]] = {
+        "journal": _journal,
+        "download": _download,
+        "upload": _upload,
+    }
+    data = handlers[request](storage, *arguments)
+    for start in range(0, len(data) or 1, _LINE_BYTES):
+        yield f"{_PREFIX} {base64.b64encode(data[start : start + _LINE_BYTES]).decode()}\n"
+
+
+def _journal(storage: Storage) -> bytes:
+    records = list(storage.records()) if storage.exists() else []
+    return gzip.compress(json.dumps(records).encode(), compresslevel=6)
+
+
+def _download(storage: Storage, max_bytes: str, *keys: str) -> bytes:
+    """Zip as many of the folders as fit. The zip's comment lists those that were omitted."""
+    limit = room = int(max_bytes)
+    buffer, too_large, postponed = io.BytesIO(), [], []
+    with zipfile.ZipFile(buffer, "w", strict_timestamps=False) as zip_file:
+        for key in keys:
+            with storage.files.on_disk(key) as folder:
+                names = files_under(folder)
+                size = sum((folder / name).stat().st_size for name in names)
+                if size > limit:
+                    too_large.append(
+                        f"{storage.address}/{key} holds {size / 1e6:,.0f} MB, but a helper job can return "
+                        f"at most {limit / 1e6:g} MB. Copy that folder yourself, or get it from MLflow."
+                    )
+                elif size > room:
+                    postponed.append(key)
+                else:
+                    room -= size
+                    for name in names:
+                        zip_file.write(folder / name, f"{key}/{os.fsencode(name).decode(errors='replace')}")
+        zip_file.comment = json.dumps({"too_large": too_large, "postponed": postponed}).encode()
+    return buffer.getvalue()
+
+
+def _upload(storage: Storage, key: str, content: str) -> bytes:
+    with TemporaryDirectory(prefix="schuss-") as folder:
+        Path(folder, "file").write_bytes(base64.b64decode(content))
+        storage.files.upload(Path(folder, "file"), key)
+    return b""
+
+
+def main(folder: str, *request: str) -> None:
+    """Open the storage that the job config in `folder` names, and print the response to a request."""
+    config = read_job_config(Path(folder))
+    os.environ.update(config["variables"])
+    project = config["project"] and ProjectId(*config["project"])
+    try:
+        storage = open_storage(config["storage"], config["name"], Path.cwd(), project)
+        sys.stdout.writelines(respond(storage, *request))
+    except (SchussError, ImportError, OSError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,87 @@
+"""Chooses the cluster that a command is for, and remembers where a study was last started."""
+
+import json
+import os
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from schuss.orchestrator.errors import InputError
+from schuss.orchestrator.study.study_file import StudyFile
+
+if TYPE_CHECKING:
+    from schuss.cluster.launcher import Job, Launcher
+
+
+@dataclass(frozen=True)
+class ClusterLocation:
+    """A Ray cluster if it has an address, and otherwise a Kubernetes namespace. It holds no secret.
+
+    The fields are the keys of `.schuss/remote/NAME.json`, which earlier versions wrote too.
+    """
+
+    address: str | None = None
+    context: str | None = None
+    namespace: str | None = None
+    has_credentials: bool = False  # whether the job was given the shell's credentials
+    since: float = 0.0  # when the study was started there; 0 if the location was not read from the file
+
+    @classmethod
+    def of(
+        cls,
+        study: StudyFile,
+        address: str | None = None,
+        context: str | None = None,
+        namespace: str | None = None,
+    ) -> "ClusterLocation | None":
+        """Return the cluster that the options name, or else the saved one, or else the environment's."""
+        if address and (context or namespace):
+            raise InputError("give --address for a Ray cluster, or --context and --namespace, but not both")
+        if address or context or namespace:
+            return cls(address, context, namespace)
+        with suppress(OSError, ValueError, TypeError):
+            return cls(**json.loads(_path(study).read_text("utf-8")))
+        return cls(address) if (address := _address_in_environment()) else None
+
+    @classmethod
+    def for_submit(cls, study: StudyFile, address: str | None) -> "ClusterLocation":
+        """Return the Ray cluster at `address`, or else the environment's, or else the saved one."""
+        if address := address or _address_in_environment() or (cls.of(study) or cls()).address:
+            return cls(address)
+        raise InputError(
+            "give the cluster's address with --address http://HEAD:8265, or in RAY_API_SERVER_ADDRESS"
+        )
+
+    def save(self, study: StudyFile) -> None:
+        """Write the location beside the study file, so that later commands need no options."""
+        path = _path(study)
+        with suppress(OSError):  # in a read-only folder, the user must repeat the options
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (path.parent.parent / ".gitignore").write_text("*\n")
+            path.write_text(json.dumps(asdict(self) | {"since": time.time()}), "utf-8")
+
+    def launcher(self, study: StudyFile, image: str | None = None) -> "Launcher[Any]":
+        """Return the launcher for this cluster. Only its own module is imported, since imports are slow."""
+        if self.address:
+            from schuss.cluster.ray_jobs import RayJobsLauncher
+
+            return RayJobsLauncher(self.address)
+        from schuss.cluster.k8s.launcher import KubeRayLauncher
+
+        return KubeRayLauncher(study.settings.kubernetes, self.context, self.namespace, image)
+
+    def find_job(self, study: StudyFile) -> "Job":
+        """Return the study's latest job on this cluster. Raises NoSuchJob if there is none."""
+        return self.launcher(study).find(study.settings.name, study.project)
+
+
+def _address_in_environment() -> str | None:
+    ray_address = os.environ.get("RAY_ADDRESS", "")
+    is_dashboard = ray_address.startswith(("http://", "https://"))
+    return os.environ.get("RAY_API_SERVER_ADDRESS") or (ray_address if is_dashboard else None)
+
+
+def _path(study: StudyFile) -> Path:
+    return study.folder / ".schuss" / "remote" / f"{study.settings.name}.json"
