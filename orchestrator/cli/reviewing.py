@@ -23,9 +23,9 @@ def _find(file: Path, overrides: list[str] | None) -> "StoredStudy":
 
 
 def _was_submitted(study: "StudyFile") -> bool:
-    from schuss.orchestrator.launching.place import Place
+    from schuss.orchestrator.launching.location import ClusterLocation
 
-    place = Place.of(study)
+    place = ClusterLocation.of(study)
     return bool(place and place.since)
 
 

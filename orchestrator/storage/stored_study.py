@@ -1,21 +1,23 @@
 """Opens the storage that a study file names, and reads the study in it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from schuss.cluster.project_id import ProjectId
-from schuss.orchestrator.model.history import History
 from schuss.orchestrator.storage.storage import NoSuchStudy, Storage, resolve_folder
-from schuss.orchestrator.study.study_file import StudyFile
+
+if TYPE_CHECKING:  # a cluster's helper job imports this module, and has only the packages that come with Ray
+    from schuss.orchestrator.model.history import History
+    from schuss.orchestrator.study.study_file import StudyFile
 
 
 class FileTransfers(Protocol):
     """Copies files to and from a storage. Unlike `Files`, it also works through a job on a cluster."""
 
-    def download_folder(self, folder: str, target: Path) -> None:
-        """Copy a stored folder to a local one."""
+    def download_folders(self, folders: Sequence[str], target: Path) -> list[str]:
+        """Copy folders to their own paths under `target`. Return a message for each one that is too large."""
 
     def upload(self, source: Path, key: str) -> None:
         """Copy a local file to the storage."""
@@ -25,14 +27,14 @@ class FileTransfers(Protocol):
 class StoredStudy:
     """Holds the history and the files of a study that has run, for reading."""
 
-    history: History
+    history: "History"
     files: FileTransfers
     address: str  # the path or URL of the study's folder
     is_running: Callable[[], bool]
     is_on_cluster: bool = False
 
     @classmethod
-    def read(cls, study: StudyFile) -> "StoredStudy":
+    def read(cls, study: "StudyFile") -> "StoredStudy":
         """Read the study from the storage that its file names. Raises NoSuchStudy if it has not run."""
         storage = storage_of(study)
         storage.require()
@@ -43,7 +45,7 @@ class StoredStudy:
         return cls(history, storage.files, storage.address, storage.is_in_use)
 
 
-def storage_of(study: StudyFile) -> Storage:
+def storage_of(study: "StudyFile") -> Storage:
     """Open the storage of a study file. Another project's study of the same name is never opened."""
     location = study.settings.storage
     is_private = "://" not in location and resolve_folder(location, study.folder).is_relative_to(study.folder)
