@@ -50,24 +50,27 @@ class Cluster:
         return {"batch": batch}
 
 
-def simulated_worker(cluster, epochs: int):
-    """What Tune takes for the class of a trial's actor."""
+def simulated_worker(cluster, epochs: int, actors: dict):
+    """Return what Tune takes for the class of an actor. Each sends its key in `actors` as its handle."""
 
     def start(config, **_):
-        state = {}
+        step, key = [], len(actors)
 
-        def reset(config, **_):
-            assignment = config["assignment"]
-            state["step"] = assignment, [simulated.metrics(assignment.config, e + 1) for e in range(epochs)]
-            return cluster.reply.remote(True)
+        def assign(assignment):
+            step[:] = assignment, [simulated.metrics(assignment.config, e + 1) for e in range(epochs)]
 
-        reset(config)
+        def train():
+            return cluster.step.remote(*step) if step else cluster.reply.remote({"actor": key})
+
         methods = dict.fromkeys(
             ["__ray_ready__", "__ray_terminate__", "stop", "answer"], lambda *_: cluster.reply.remote(True)
         )
-        methods |= {"reset": reset, "train": lambda: cluster.step.remote(*state["step"])}
+        methods |= {"assign": assign, "train": train}
         methods["get_auto_filled_metrics"] = lambda **_: cluster.reply.remote({})
-        return SimpleNamespace(**{name: SimpleNamespace(remote=call) for name, call in methods.items()})
+        actors[key] = SimpleNamespace(
+            **{name: SimpleNamespace(remote=call) for name, call in methods.items()}
+        )
+        return actors[key]
 
     return SimpleNamespace(remote=start)
 
@@ -76,14 +79,22 @@ def measure(slots: int, seconds: float, epochs: int, duration: float) -> None:
     import ray
     from ray.air.execution.resources.fixed import FixedAcquiredResources, FixedResourceManager
 
+    from schuss.orchestrator.execution.tune_loop import _WorkerPool
+
     cluster = ray.remote(Cluster).options(num_cpus=0, max_concurrency=10**6).remote(seconds, epochs)
-    worker = simulated_worker(cluster, epochs)
+    actors, receive = {}, _WorkerPool.receive
+    worker = simulated_worker(cluster, epochs, actors)
+
+    def receive_with_handle(pool, trial, result):
+        return receive(pool, trial, {"actor": actors[result["actor"]]} if "actor" in result else result)
+
     settings = {"time": duration, "parallel": slots, "resources": {"cpus": 0.0001}}
     with (
         staged(space=SPACE, **settings) as file,
         patch("ray.tune.execution.tune_controller.PlacementGroupResourceManager", FixedResourceManager),
         patch.object(FixedResourceManager, "has_resources_ready", lambda *_: True),
         patch.object(FixedAcquiredResources, "annotate_remote_entities", lambda *_: [worker]),
+        patch.object(_WorkerPool, "receive", receive_with_handle),
         patch("ray.kill"),
     ):
         processor = time.process_time()

@@ -22,7 +22,7 @@ from packaging.specifiers import SpecifierSet
 
 ORDERS = "orders.json"
 WORKING_DIR = "${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}"  # Ray and pip put in the job's folder on each node
-_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # how the Jobs API hands a driver its runtime environment
+RUNTIME_ENV = "SCHUSS_RUNTIME_ENV"  # as JSON, what the real program must add to the job's runtime environment
 _INSTALL_SECONDS = 3600
 
 
@@ -30,15 +30,18 @@ def read_orders(folder: Path) -> dict[str, Any]:
     return json.loads((folder / ORDERS).read_text("utf-8"))
 
 
-def version_problem(python: str | None = None, ray: str | None = None) -> str | None:
-    """Neither of these two can be installed for one job."""
+def version_problem(
+    python: str | None = None, ray: str | None = None, where: str = "the cluster"
+) -> str | None:
+    """Return a message if Schuss cannot run on this Python or Ray. A job cannot install either for itself."""
     (wanted_ray,) = (
         need for need in map(Requirement, metadata.requires("schuss") or ()) if need.name == "ray"
     )
     wanted_python = SpecifierSet(metadata.metadata("schuss")["Requires-Python"])
     for name, found, wanted in (("Python", python, wanted_python), ("Ray", ray, wanted_ray.specifier)):
         if found and not wanted.contains(found, prereleases=True):
-            return f"wrong {name} version: the cluster runs {name} {found}, and Schuss needs {wanted}"
+            bounds = ",".join(sorted(map(str, wanted), reverse=True))
+            return f"wrong {name} version: {where} runs {name} {found}, and Schuss needs {name}{bounds}"
     return None
 
 
@@ -80,14 +83,13 @@ class _Lodger:
 
 def _run_installed(requirements: Path, arguments: list[str], on_all_nodes: bool) -> int:
     import ray
-    from ray.runtime_env import RuntimeEnv
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     settings = {"setup_timeout_seconds": _INSTALL_SECONDS, "eager_install": on_all_nodes}
-    config = json.loads(os.environ[_JOB_CONFIG])
-    config["runtime_env"].update(RuntimeEnv(pip=[f"-r {requirements}"], config=settings).to_dict())
-    os.environ[_JOB_CONFIG] = json.dumps(config)
-    ray.init(log_to_driver=False, logging_level=logging.ERROR)
+    runtime_env = {"pip": [f"-r {requirements}"], "config": settings}
+    # Without the second, Ray refuses a key that the job's own runtime environment has too.
+    os.environ.update({RUNTIME_ENV: json.dumps(runtime_env), "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"})
+    ray.init(runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR)
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     lodger: Any = ray.remote(_Lodger).options(num_cpus=0, scheduling_strategy=here).remote()
     try:

@@ -13,6 +13,7 @@ QUIET_MLFLOW = {
     "MLFLOW_MODEL_CATALOG_URI": "",
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
 }
+_RAY_TOKEN = secrets.token_hex(32)  # one for the process, since an older Ray keeps the first that it reads
 
 
 @contextmanager
@@ -35,7 +36,7 @@ def private_ray_variables() -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or _RAY_TOKEN,
     }
 
 

@@ -1,4 +1,4 @@
-"""A trial of several workers, as Tune sees it: a Ray Train run whose first worker sends the news."""
+"""Runs a trial of several workers with Ray Train. The first worker sends the trial's reports."""
 
 import asyncio
 import tempfile
@@ -11,8 +11,9 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from schuss.orchestrator.execution.head_files import on_this_node
 from schuss.orchestrator.execution.host import Plan
-from schuss.orchestrator.execution.member import GroupConfig, serve_as_member
+from schuss.orchestrator.execution.member import MemberConfig, run_member
 from schuss.orchestrator.model.messages import Assignment, Batch, Outcome
 
 _WATCH_SECONDS = 0.5
@@ -22,9 +23,13 @@ _EARLY_VARIABLES = ("NCCL_", "GLOO_", "TORCH_")
 
 
 class _Mailbox:
+    """An actor with the queues and the shared values through which the workers talk to their caller."""
+
     def __init__(self) -> None:
-        self._queues: dict[str, asyncio.Queue[Any]] = {name: asyncio.Queue() for name in ("news", "replies")}
-        self._notes: dict[str, Any] = {}
+        self._queues: dict[str, asyncio.Queue[Any]] = {
+            name: asyncio.Queue() for name in ("batches", "replies")
+        }
+        self._values: dict[str, Any] = {}
 
     async def put(self, queue: str, message: Any) -> None:
         self._queues[queue].put_nowait(message)
@@ -32,31 +37,36 @@ class _Mailbox:
     async def get(self, queue: str) -> Any:
         return await self._queues[queue].get()
 
-    async def note(self, name: str, value: Any) -> None:
-        self._notes.setdefault(name, value)
+    async def set_once(self, name: str, value: Any) -> None:
+        self._values.setdefault(name, value)
 
-    async def notes(self) -> dict[str, Any]:
-        return self._notes
+    async def values(self) -> dict[str, Any]:
+        return self._values
 
 
-class Group:
-    """Has a supervisor's methods. Ray Train places all of its workers or none, so trials cannot deadlock."""
+class DistributedAttempt:
+    """One attempt at a trial of several workers, with the `collect` and `answer` of a `Supervisor`.
+
+    Ray Train places all of its workers or none, so that two trials cannot block each other.
+    """
 
     def __init__(self, plan: Plan, assignment: Assignment) -> None:
         self._plan = plan
-        mailbox: Any = ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=_here()).remote()
-        self._mailbox = mailbox
-        self._news = self._mailbox.get.remote("news")
+        mailbox = ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=on_this_node())
+        self._mailbox: Any = mailbox.remote()
+        self._next = self._mailbox.get.remote("batches")
         self._owes_reply = False
-        self._failure = "its workers ended without a word"
-        config = GroupConfig(plan, assignment, self._mailbox, uuid.uuid4().hex[:12])
+        self._failure = "its workers ended without a result"
+        config = MemberConfig(plan, assignment, self._mailbox, uuid.uuid4().hex[:12])
         self._training = threading.Thread(target=self._train, args=[config], daemon=True)
         self._training.start()
 
     def answer(self, value: Any) -> None:
+        """Send the answer to the last batch's question to the first worker."""
         self._mailbox.put.remote("replies", value)
 
     def collect(self) -> Batch:
+        """Wait for the first worker's next batch, and return it."""
         if self._owes_reply:
             self.answer(None)
         batch = self._next_batch()
@@ -72,33 +82,32 @@ class Group:
         while True:
             is_over = not self._training.is_alive()
             with suppress(GetTimeoutError):
-                batch = ray.get(self._news, timeout=_WATCH_SECONDS)
-                self._news = self._mailbox.get.remote("news")
+                batch = ray.get(self._next, timeout=_WATCH_SECONDS)
+                self._next = self._mailbox.get.remote("batches")
                 return batch
             if is_over:
                 return Batch(outcome=Outcome("failed", error=self._failure))
 
     def _find_cause(self, outcome: Outcome) -> None:
-        """The first worker's own error is often only that another has gone."""
-        notes = ray.get(self._mailbox.notes.remote())
-        if "nodes" not in notes:
+        """Put the real cause into a failed outcome. The first worker may only see that another has gone."""
+        values = ray.get(self._mailbox.values.remote())
+        if "nodes" not in values:
             outcome.cause = "lost"
-        elif not all(map(_is_alive, set(notes["nodes"]))):
+        elif not all(map(_is_alive, set(values["nodes"]))):
             outcome.cause, outcome.error = "lost", "the node of one of its workers died"
-        elif "error" in notes:
-            outcome.error = notes["error"]
+        elif "error" in values:
+            outcome.error = values["error"]
 
-    def _train(self, config: GroupConfig) -> None:
-        from ray.train.torch import TorchConfig
-        from ray.train.v2.api.config import RunConfig, ScalingConfig
-        from ray.train.v2.torch.torch_trainer import TorchTrainer
+    def _train(self, config: MemberConfig) -> None:
+        from ray.train import RunConfig, ScalingConfig, WorkerGroupError
+        from ray.train.torch import TorchConfig, TorchTrainer
 
         plan = self._plan
         early = {name: value for name, value in plan.environment.items() if name.startswith(_EARLY_VARIABLES)}
         with tempfile.TemporaryDirectory(prefix="schuss-") as scratch:
             try:
                 TorchTrainer(
-                    serve_as_member,
+                    run_member,
                     train_loop_config={"config": config},
                     # NCCL refuses two workers on one GPU.
                     torch_config=TorchConfig(backend="nccl" if plan.gpus >= 1 else "gloo"),
@@ -110,18 +119,17 @@ class Group:
                     run_config=RunConfig(uuid.uuid4().hex, scratch, worker_runtime_env={"env_vars": early}),
                 ).fit()
             except Exception as error:
-                is_memory = "OutOfMemory" in str(error) or "OOM" in str(error)
-                self._failure = "a worker's process crashed" + ", perhaps out of memory" * is_memory
-                if not ray.get(self._mailbox.notes.remote()):
-                    self._failure = f"its workers did not start: {str(error).strip().splitlines()[-1][:500]}"
-
-
-def _here() -> NodeAffinitySchedulingStrategy:
-    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+                detail = str(error).strip().rpartition("\n")[2][:500]
+                if not ray.get(self._mailbox.values.remote()):
+                    self._failure = f"its workers did not start: {detail}"
+                elif isinstance(error, WorkerGroupError):  # the system gives no reason for a kill
+                    self._failure = "a worker's process crashed, perhaps out of memory"
+                else:
+                    self._failure = f"Ray Train failed: {detail}"
 
 
 def _is_alive(node: str) -> bool:
-    """Ray lists a dead node as alive for many seconds, but a task that is sent there tells."""
+    """Return whether a node can run a task. `ray.nodes` lists a dead node as alive for many seconds."""
     there = NodeAffinitySchedulingStrategy(node, soft=False)
     probe = ray.remote(lambda: True).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
     try:

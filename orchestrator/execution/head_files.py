@@ -1,4 +1,4 @@
-"""The driver's files for workers that share no disk with it, served by a Ray actor on its node."""
+"""Serves the driver's files to workers that share no disk with it, through a Ray actor on its node."""
 
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ _TRANSFERS_AT_ONCE = 16
 
 
 class _FileServer:
+    """The actor that reads and writes the driver's disk, one chunk of a file at a time."""
+
     def names(self, root: Path, folder: str) -> list[str]:
         return LocalFiles(root).names(folder)
 
@@ -36,15 +38,22 @@ class _FileServer:
         getattr(LocalFiles(root), method)(*arguments)
 
 
+def on_this_node() -> NodeAffinitySchedulingStrategy:
+    """Return the scheduling strategy that puts an actor on the caller's node."""
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+
+
 def start_file_server() -> Any:
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    """Start the actor that serves this node's files, and return its handle."""
     server = ray.remote(_FileServer).options(
-        num_cpus=0, scheduling_strategy=here, max_concurrency=_TRANSFERS_AT_ONCE, max_restarts=-1
+        num_cpus=0, scheduling_strategy=on_this_node(), max_concurrency=_TRANSFERS_AT_ONCE, max_restarts=-1
     )
     return server.remote()
 
 
 class HeadFiles(Files):
+    """The files under `root` on the driver's machine, reached through its file server."""
+
     def __init__(self, server: Any, root: Path) -> None:
         self._server, self.root = server, root
 
@@ -52,28 +61,29 @@ class HeadFiles(Files):
         return ray.get(self._server.names.remote(self.root, folder))
 
     def shippable(self, folder: Path, storage: Path) -> list[str]:
+        """Return the files of the driver's folder that `schuss submit` would send to a cluster."""
         return ray.get(self._server.shippable.remote(folder, storage))
 
     def has_same(self, key: str, local: Path) -> bool:
-        """Compares the first chunk, which is all of any source file."""
+        """Return whether a local file starts with the same chunk, which is all of any source file."""
         theirs, _ = ray.get(self._server.read.remote(self.root / key, 0))
         return local.is_file() and local.read_bytes()[:_CHUNK_BYTES] == theirs
 
     def download(self, key: str, target: Path) -> None:
         with target.open("wb") as file:
-            is_whole = False
-            while not is_whole:
+            is_complete = False
+            while not is_complete:
                 data, mode = ray.get(self._server.read.remote(self.root / key, file.tell()))
-                is_whole = file.write(data) < _CHUNK_BYTES
+                is_complete = file.write(data) < _CHUNK_BYTES
         target.chmod(mode)
 
     def upload(self, source: Path, key: str) -> None:
         with source.open("rb") as file:
-            is_whole = False
-            while not is_whole:
+            is_complete = False
+            while not is_complete:
                 offset, data = file.tell(), file.read(_CHUNK_BYTES)
                 ray.get(self._server.write.remote(self.root / key, offset, data))
-                is_whole = len(data) < _CHUNK_BYTES
+                is_complete = len(data) < _CHUNK_BYTES
 
     def copy(self, key: str, new_key: str) -> None:
         ray.get(self._server.change.remote(self.root, "copy", key, new_key))

@@ -29,11 +29,11 @@ from schuss.orchestrator.worker.scratch import scratch_folder
 from schuss.orchestrator.worker.supervisor import Supervisor
 from schuss.orchestrator.worker.working_folder import WorkingFolder
 
-_LINGER_SECONDS = 10.0  # for the others to finish what follows their last report
+_FINISH_SECONDS = 10.0  # for the others to finish what follows their last report
 
 
 @dataclass(frozen=True)
-class GroupConfig:
+class MemberConfig:
     """What each worker of the trial is given."""
 
     plan: Plan
@@ -52,10 +52,10 @@ class _OwnProcess:
         self.exit_channel, self._exit = Pipe(duplex=False)
 
     def launch(self) -> None:
-        """It is already running."""
+        """Do nothing, since the process is already running."""
 
     def preload(self, modules: list[str]) -> None:
-        """No later trial runs here."""
+        """Do nothing, since no later trial runs in this process."""
 
     def exit_status(self) -> int:
         return self.exit_channel.recv()
@@ -72,7 +72,7 @@ class _OwnProcess:
         self._exit.send(0)
 
 
-def serve_as_member(train_loop_config: dict[str, GroupConfig]) -> None:
+def run_member(train_loop_config: dict[str, MemberConfig]) -> None:
     """Run one worker's part of the trial. This is the training function that Ray Train calls."""
     import torch
     import torch.distributed as dist
@@ -87,27 +87,27 @@ def serve_as_member(train_loop_config: dict[str, GroupConfig]) -> None:
         torch.cuda.set_device(get_device())
     working = _working_folder(host, config.token)
     folder = host.open(assignment) if rank == 0 else TrialFolder(host.slot.folder / "trial")
-    places: list[Any] = [None] * plan.workers
+    starts: list[Any] = [None] * plan.workers
     dist.all_gather_object(
-        places, (host.place(folder), folder.resumed_from, ray.get_runtime_context().get_node_id())
+        starts, (host.place(folder), folder.resumed_from, ray.get_runtime_context().get_node_id())
     )
-    start = replace(places[0][0], others=[(other.node, other.gpus) for other, *_ in places[1:]])
-    ray.get(mailbox.note.remote("nodes", [node for *_, node in places]))
+    start = replace(starts[0][0], others=[(other.node, other.gpus) for other, *_ in starts[1:]])
+    ray.get(mailbox.set_once.remote("nodes", [node for *_, node in starts]))
 
     if rank:
         folder.open(recorded=0, is_new=True)
-        folder.resumed_from = checkpoint = places[0][1]
+        folder.resumed_from = checkpoint = starts[0][1]
         if checkpoint is not None:
             key = f"{trial_key(assignment.number)}/{CHECKPOINTS}/{checkpoint}"
             plan.storage.download_folder(key, folder.working_checkpoint)
         assignment = replace(assignment, milestones=(), time_left=TimeLeft())
     attempt = replace(host.slot.attempt(assignment, folder, working, process), is_leader=rank == 0)
     supervisor = Supervisor(attempt, start)
-    dist.all_gather_object(
-        places, None
-    )  # by now the first worker has put back the outputs of earlier attempts
+    # Wait until the first worker has put back the outputs of earlier attempts.
+    dist.all_gather_object(starts, None)
     supervisor.start()
-    threading.Thread(target=_follow if rank else _lead, args=[supervisor, mailbox, rank], daemon=True).start()
+    supervise = _supervise_other if rank else _supervise_first
+    threading.Thread(target=supervise, args=[supervisor, mailbox, rank], daemon=True).start()
     stand_in_for_train()
     runner.serve(attempt.socket.address)
     process.kill()
@@ -124,32 +124,34 @@ def _working_folder(host: Host, token: str) -> WorkingFolder:
     return working
 
 
-def _lead(supervisor: Supervisor, mailbox: Any, _: int) -> None:
+def _supervise_first(supervisor: Supervisor, mailbox: Any, _: int) -> None:
+    """Send the first worker's batches to the driver, and end the process after the last one."""
     client.exclude_thread()
     try:
         while True:
             batch = supervisor.collect()
-            ray.get(mailbox.put.remote("news", batch))
+            ray.get(mailbox.put.remote("batches", batch))
             if batch.outcome:
                 break
             reply = ray.get(mailbox.get.remote("replies"))  # by then the batch is in the journal
             if batch.question:
                 supervisor.answer(reply)
-        deadline = time.monotonic() + _LINGER_SECONDS * (batch.outcome.state == "completed")
+        deadline = time.monotonic() + _FINISH_SECONDS * (batch.outcome.state == "completed")
         while time.monotonic() < deadline and not _have_all_finished(mailbox):
             time.sleep(0.1)
     except OSError as error:
-        ray.get(mailbox.note.remote("error", f"its files cannot be kept: {error}"))
+        ray.get(mailbox.set_once.remote("error", f"its files cannot be kept: {error}"))
     finally:
-        _leave()
+        _exit_worker()
 
 
 def _have_all_finished(mailbox: Any) -> bool:
-    notes = ray.get(mailbox.notes.remote())
-    return all(f"finished {rank}" in notes for rank in range(1, len(notes["nodes"])))
+    values = ray.get(mailbox.values.remote())
+    return all(f"finished {rank}" in values for rank in range(1, len(values["nodes"])))
 
 
-def _follow(supervisor: Supervisor, mailbox: Any, rank: int) -> None:
+def _supervise_other(supervisor: Supervisor, mailbox: Any, rank: int) -> None:
+    """Drop the batches of any other worker, and tell only whether it failed or finished."""
     client.exclude_thread()
     try:
         while not (outcome := (batch := supervisor.collect()).outcome):
@@ -158,9 +160,9 @@ def _follow(supervisor: Supervisor, mailbox: Any, rank: int) -> None:
     except OSError as error:
         outcome = Outcome("failed", error=f"its files cannot be kept: {error}")
     if outcome.state == "failed":
-        ray.get(mailbox.note.remote("error", f"worker {rank}: {outcome.error}"))
-        _leave()
-    mailbox.note.remote(f"finished {rank}", True)
+        ray.get(mailbox.set_once.remote("error", f"worker {rank}: {outcome.error}"))
+        _exit_worker()
+    mailbox.set_once.remote(f"finished {rank}", True)
 
 
 def _kill_children() -> None:
@@ -168,7 +170,7 @@ def _kill_children() -> None:
     process_tree.send_signal(children, signal.SIGKILL)
 
 
-def _leave() -> NoReturn:
+def _exit_worker() -> NoReturn:
     """Exit. Ray Train then ends the other workers, which may be waiting for this one in a collective."""
     _kill_children()
     os._exit(0)

@@ -1,66 +1,130 @@
 """Starts an embedded Ray, or joins the cluster that RAY_ADDRESS names."""
 
+import json
 import logging
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from schuss.cluster.bootstrap import RUNTIME_ENV, version_problem
 from schuss.orchestrator.environment import private_ray_variables, ray_home, variables
-from schuss.orchestrator.errors import InputError
+from schuss.orchestrator.errors import InputError, SchussError
 
-_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
-
-
-@contextmanager
-def embedded_ray(**resources: Any) -> Iterator[None]:
-    """A Ray that listens on loopback only, calls nothing outside and leaves the user's home alone."""
-    with variables(private_ray_variables()), ray_home() as home, _process_group() as group:
-        import ray
-
-        from schuss.orchestrator.execution.tune_internals import starting_privately
-
-        try:
-            with variables(home), starting_privately(group), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                ray.init("local", include_dashboard=False, **_QUIET, **resources)
-            yield
-        finally:
-            ray.shutdown()
-
-
-@contextmanager
-def _process_group() -> Iterator[int]:
-    """A group that is killed when we end, however we do. Ray's agents outlive a SIGKILL by many minutes."""
-    guard = subprocess.Popen(
-        ["/bin/sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0
-    )
-    try:
-        yield guard.pid
-    finally:
-        guard.communicate(b"\n")
+_SHUTDOWN_SECONDS = 20.0
+# Starts Ray, prints its address, and ends it when standard input closes, which it does however the driver
+# ends. It then kills its whole process group, since Ray's agents outlive the rest by many minutes.
+_HEAD_PROGRAM = """
+import json, os, signal, sys, traceback
+to_driver = os.dup(1)
+os.dup2(2, 1)
+try:
+    import ray
+    ray.init("local", include_dashboard=False, log_to_driver=False, **json.loads(sys.argv[1]))
+    os.write(to_driver, f"{ray.get_runtime_context().gcs_address}\\n".encode())
+    sys.stdin.read()
+    ray.shutdown()
+except Exception:
+    traceback.print_exc()
+finally:
+    os.killpg(0, signal.SIGKILL)
+"""
 
 
 @contextmanager
 def ray_session() -> Iterator[dict[str, str] | None]:
-    """Yields None on a cluster, and for an embedded Ray the variables that trials must get back."""
+    """Connect to Ray for one run of a study.
+
+    Yields:
+        None on a cluster. For an embedded Ray, the environment variables that trials must get back.
+    """
     address = os.environ.get("RAY_ADDRESS", "local") or "local"
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    is_embedded = address == "local" and not is_connected
+    # Ray lets only a driver of the cluster's own version join, so this checks the cluster too.
+    if problem := version_problem(ray=version("ray"), where="this machine" if is_embedded else "the cluster"):
+        raise InputError(problem)
+    if is_connected:
         yield None
-    elif address == "local":
+    elif is_embedded:
         with embedded_ray():
             yield {"HOME": str(Path.home())}
     else:
-        with ExitStack() as stack:
-            _join(address, stack)
+        with _joined(address):
             yield None
 
 
-def _join(address: str, stack: ExitStack) -> None:
+@contextmanager
+def embedded_ray(**resources: Any) -> Iterator[None]:
+    """Run a Ray that listens on loopback only, calls nothing outside and leaves the user's home alone.
+
+    Args:
+        resources: Arguments for `ray.init`, such as `num_cpus`.
+    """
+    with (
+        variables(private_ray_variables()),
+        ray_home() as home,
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        _head_process(resources, home, log) as head,
+    ):
+        # Ray reads its variables as it is imported. Meanwhile the head is starting.
+        from schuss.orchestrator.execution.tune_internals import apply_embedded_settings
+
+        apply_embedded_settings()
+        assert head.stdout
+        if not (address := head.stdout.readline().strip()):
+            log.seek(0)
+            reason = log.read().strip().rpartition("\n")[2] or "its process was killed"
+            raise SchussError(f"Ray could not start on this machine: {reason}")
+        import ray
+
+        try:
+            with variables(home):
+                _connect(address)
+            yield
+        finally:
+            ray.shutdown()
+            assert head.stdin
+            head.stdin.close()
+            with suppress(subprocess.TimeoutExpired):
+                head.wait(_SHUTDOWN_SECONDS)
+
+
+@contextmanager
+def _head_process(
+    resources: dict[str, Any], home: dict[str, str], log: Any
+) -> Iterator[subprocess.Popen[str]]:
+    """Start Ray in a process group of its own, and kill what is left of the group at the end.
+
+    In the driver's group, `timeout` or a shell's `kill %1` would end Ray while the driver still needs it.
+    """
+    head = subprocess.Popen(
+        [sys.executable, "-P", "-c", _HEAD_PROGRAM, json.dumps(resources)],
+        env=os.environ | home,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        text=True,
+        process_group=0,
+    )
+    with head:
+        try:
+            yield head
+        finally:
+            with suppress(ProcessLookupError, PermissionError):  # the group is already gone
+                os.killpg(head.pid, signal.SIGKILL)
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    """Join a running cluster as a driver."""
     if address.startswith(("http://", "https://", "ray://")):
         raise InputError(
             f"RAY_ADDRESS is {address}, which is for reaching a cluster from outside. "
@@ -68,10 +132,23 @@ def _join(address: str, stack: ExitStack) -> None:
         )
     import ray
 
-    stack.callback(ray.shutdown)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            ray.init(address, **_QUIET)
-    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-        raise InputError(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+        try:
+            _connect(address, runtime_env=json.loads(os.environ.get(RUNTIME_ENV, "null")))
+        except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            # Only the error behind a ConnectionError tells, for example, that the versions of Ray differ.
+            reason = str((isinstance(error, ConnectionError) and error.__context__) or error).strip()
+            if "Traceback" in reason:
+                reason = reason.rpartition("\n")[2]
+            raise InputError(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {reason}") from None
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _connect(address: str, runtime_env: dict[str, Any] | None = None) -> None:
+    import ray
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        ray.init(address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR)

@@ -1,109 +1,66 @@
-"""All that the driver needs of Ray beyond its public interface."""
+"""Every private name of Ray that the driver uses. Ray's workers use none.
 
-import shutil
+Each function says why Ray's public interface is not enough, and has a test in
+tests/orchestrator/test_ray_internals.py. pyproject.toml caps Ray's version because of this file.
+"""
+
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayTaskError
-from ray.tune.experiment import Trial
 
 
-def actor_of(trial: Trial) -> Any:
-    return trial.temporary_state.ray_actor
+def survive_memory_kills(tune_controller: Any) -> None:
+    """Make Tune treat any error of a worker's task as the death of that worker.
+
+    Tune expects only `RayActorError` and `RayTaskError`. When Ray's memory monitor kills an actor, the task
+    raises `OutOfMemoryError` instead, and Tune then ends its loop and every other trial. No callback or
+    setting comes before that. The real error is kept in the attribute `original`.
+    """
+    manager = tune_controller._actor_manager
+    task_failed = manager._actor_task_failed
+
+    def translate(tracked_actor_task: Any, exception: Exception) -> None:
+        if not isinstance(exception, RayActorError | RayTaskError):
+            original, exception = exception, RayActorError()
+            exception.original = original  # type: ignore[attr-defined]
+        task_failed(tracked_actor_task=tracked_actor_task, exception=exception)
+
+    manager._actor_task_failed = translate
 
 
-def cause_of_death(trial: Trial) -> BaseException | None:
-    """Tune tells a scheduler that a trial failed, but leaves the reason in a file."""
-    with suppress(OSError, TypeError), open(trial.pickled_error_file, "rb") as file:  # noqa: PTH123
-        error = ray.cloudpickle.load(file)
-        return getattr(error, "original", error)
-    return None
+def apply_embedded_settings() -> None:
+    """Make this process use loopback only and send its token, as the embedded Ray's variables say.
 
-
-class Controller:
-    def __init__(self, wrapper: Any) -> None:
-        self._tune = wrapper._tune_controller
-        self._survive_memory_kills()
-
-    def next_pending(self) -> Trial | None:
-        """The oldest trial that waits for room, which should get a worker that has come free.
-
-        One whose worker is already starting must keep it, or fast trials would never let a new one finish.
-        """
-        tune = self._tune
-        if not tune._actor_cache.num_cached_objects:
-            return None
-        placed = tune._actor_manager.is_actor_started
-        waiting = [
-            trial
-            for trial in tune._pending_trials
-            if trial in tune._trial_to_actor and not placed(tune._trial_to_actor[trial])
-        ]
-        return min(waiting, key=lambda trial: trial.config["assignment"].number, default=None)
-
-    def forget_finished(self) -> None:
-        """Tune keeps every trial in memory and on disk, and writes them all out at the end."""
-        tune = self._tune
-        finished = tune._stopped_trials | tune._failed_trials
-        for trial in finished:
-            tune._trials.remove(trial)
-            tune._trial_metadata.pop(trial.trial_id, None)
-            shutil.rmtree(trial.local_path, ignore_errors=True)
-        for group in (tune._live_trials, tune._trials_to_cache, tune._stopped_trials, tune._failed_trials):
-            group -= finished
-
-    def kill_actors(self) -> None:
-        """Tune would ask each to stop, and wait for a step that may take hours."""
-        for actor, _ in list(self._tune._actor_manager._live_actors_to_ray_actors_resources.values()):
-            ray.kill(actor)
-
-    def _survive_memory_kills(self) -> None:
-        """An actor that Ray's memory monitor kills would end Tune's loop, and every trial with it."""
-        manager = self._tune._actor_manager
-        task_failed = manager._actor_task_failed
-
-        def translate(tracked_actor_task: Any, exception: Exception) -> None:
-            if not isinstance(exception, RayActorError | RayTaskError):
-                original, exception = exception, RayActorError()
-                exception.original = original  # type: ignore[attr-defined]
-            task_failed(tracked_actor_task=tracked_actor_task, exception=exception)
-
-        manager._actor_task_failed = translate
-
-
-@contextmanager
-def starting_privately(process_group: int) -> Iterator[None]:
-    """For `ray.init`: loopback only, and out of reach of a signal to our own process group.
-
-    Ray reads its variable for the first only as it is imported. Without the second, `timeout` or a
-    shell's `kill %1` would end Ray under a driver that is still winding down.
+    Ray reads those variables only when it is imported, and a program that uses our Python API may have
+    imported it already. `ray.init` would then replace a loopback address with the machine's outside address,
+    and an older Ray, where tokens are off by default, would send none.
     """
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-    services: Any = ray._private.services
-    popen = services.ConsolePopen
-    services.ConsolePopen = partial(popen, process_group=process_group)
-    try:
-        yield
-    finally:
-        services.ConsolePopen = popen
+    ray._config.initialize("")  # reads the environment again
 
 
 @contextmanager
-def without_cluster_chatter() -> Iterator[None]:
-    """Ray prints every worker's death, whatever `log_to_driver` says. We name the cause ourselves."""
-    worker: Any = ray._private.worker
-    original, worker.print_to_stdstream = worker.print_to_stdstream, lambda *_, **__: None
+def cluster_messages_hidden() -> Iterator[None]:
+    """Stop Ray from printing each worker's death, since Schuss reports the cause itself.
+
+    Ray writes these messages straight to standard output, whatever `log_to_driver` and the log level say.
+    """
+    worker = ray._private.worker
+    before, worker._worker_logs_enabled = worker._worker_logs_enabled, False
     try:
         yield
     finally:
-        worker.print_to_stdstream = original
+        worker._worker_logs_enabled = before
 
 
 def autoscaler_node_types() -> list[tuple[dict[str, float], float]]:
-    """The resources and the largest count of each kind of node that an autoscaler can add."""
+    """Return the resources and the largest count of each kind of node that an autoscaler can add.
+
+    Ray's public functions describe only the nodes that exist.
+    """
     config = ray._private.state.state.get_cluster_config()
     groups = config.node_group_configs if config else []
     return [

@@ -1,8 +1,17 @@
-"""Plugs a coordinator into a Ray Tune `Tuner`: one Tune trial for each attempt at one of ours."""
+"""Runs a study's attempts on a Ray Tune `Tuner`.
+
+One Tune trial is one worker: Tune places it, polls it and notices its death. The worker runs one attempt
+after another until none is waiting. So a free worker always gets the oldest attempt, and Tune's memory and
+folders grow with the number of workers, not with the number of trials.
+"""
 
 import logging
 import tempfile
+import uuid
 import warnings
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -16,9 +25,9 @@ from schuss.orchestrator.environment import variables
 from schuss.orchestrator.execution import tune_internals
 from schuss.orchestrator.execution.coordinator import Coordinator
 from schuss.orchestrator.execution.host import Plan
-from schuss.orchestrator.execution.worker import Worker
+from schuss.orchestrator.execution.worker import CHDIR_VARIABLE, Worker
+from schuss.orchestrator.model.messages import Assignment
 
-_HEAD = "node:__internal_head__"
 _TUNE_SETTINGS = {
     "TUNE_MAX_PENDING_TRIALS_PG": "1000000",  # the coordinator sets the limit
     "TUNE_GLOBAL_CHECKPOINT_S": "1e12",  # the journal is the only snapshot
@@ -27,11 +36,94 @@ _TUNE_SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output ignores verbose=0
     "TUNE_RESULT_BUFFER_LENGTH": "1",
+    CHDIR_VARIABLE: "0",
 }
+# Tune hands this on to its workers. A cluster may have turned it off for its other jobs.
+_TRAIN_SETTINGS = {"RAY_TRAIN_V2_ENABLED": "1"}
 
 
-class _Unsaved:
-    """Tune pickles and copies its parts. These are only doors to the coordinator."""
+class _WorkerPool:
+    """Hands the coordinator's attempts to Tune's workers, and their results back."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.coordinator = coordinator
+        self._queue: deque[Assignment] = deque()  # attempts that wait for a worker, the oldest first
+        self._pending: list[Trial] = []  # workers that wait for room or are starting, the oldest first
+        self._actors: dict[Trial, Any] = {}  # the handles of the workers that have started
+        self._running: dict[Trial, int] = {}  # the number of the study's trial that each of them runs
+
+    def needs_worker(self) -> bool:
+        """Return whether more attempts are waiting than workers are on their way."""
+        self._fill_queue()
+        return len(self._queue) > len(self._pending)
+
+    def add(self, worker: Trial) -> None:
+        """Note a worker that Tune has been asked for."""
+        self._pending.append(worker)
+
+    def receive(self, worker: Trial, result: dict[str, Any]) -> bool:
+        """Take the result of a worker's step, and return whether the worker has more to do."""
+        if "actor" in result:
+            self._pending.remove(worker)
+            self._actors[worker] = result["actor"]
+        else:
+            batch = result["batch"]
+            self.coordinator.receive(self._running[worker], batch, self._actors[worker].answer.remote)
+            if not batch.outcome:
+                return True
+            del self._running[worker]
+        self._fill_queue()
+        if not self._queue:
+            del self._actors[worker]
+            return False
+        assignment = self._queue.popleft()
+        self._running[worker] = assignment.number
+        self._actors[worker].assign.remote(assignment)  # Ray runs this before the next step
+        return True
+
+    def lose(self, worker: Trial, error: BaseException | None) -> None:
+        """Record the death of a worker as the loss of its attempt."""
+        self._actors.pop(worker, None)
+        if worker in self._pending:
+            self._pending.remove(worker)
+            if self._queue:  # without a loss to count, workers that can never start would be tried forever
+                self._running[worker] = self._queue.popleft().number
+        if worker not in self._running:
+            return
+        if isinstance(error, RayTaskError):
+            reason = f"its worker failed with {error.cause!r}"
+        elif isinstance(error, OutOfMemoryError):
+            reason = "its node ran out of memory, and Ray ended it"
+        else:
+            reason = "its node or its Ray worker died"
+        self.coordinator.lose(self._running.pop(worker), reason, isinstance(error, OutOfMemoryError))
+
+    def cancel_surplus(self, tune_controller: Any) -> None:
+        """Cancel the newest pending workers if other workers have taken their attempts."""
+        for worker in self._pending[len(self._queue) :]:
+            if worker.status == Trial.PENDING:  # any other is about to ask for an attempt
+                self._pending.remove(worker)
+                tune_controller.stop_trial(worker)
+                _remove_placement_group(worker)
+
+    def kill(self) -> None:
+        """Kill all workers. Tune would ask each to stop, and wait for a step that may take hours."""
+        for actor in self._actors.values():
+            ray.kill(actor)
+        for worker in self._pending:
+            _remove_placement_group(worker)
+
+    def _fill_queue(self) -> None:
+        while assignment := self.coordinator.assign():
+            self._queue.append(assignment)
+
+
+class _PoolAdapter:
+    """A part of the `Tuner` that only calls the pool. Tune pickles and copies its parts, but not the pool."""
+
+    def __init__(self, pool: _WorkerPool) -> None:
+        super().__init__()
+        self._pool = pool
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
@@ -40,85 +132,73 @@ class _Unsaved:
         return self
 
 
-class _Dispatcher(_Unsaved, Searcher):
-    def __init__(self, coordinator: Coordinator) -> None:
-        super().__init__()
-        self._coordinator = coordinator
+class _Searcher(_PoolAdapter, Searcher):
+    """Asks Tune for one more worker whenever the pool needs one."""
 
     def suggest(self, trial_id: str) -> Any:
-        if assignment := self._coordinator.assign():
-            return {"assignment": assignment}
-        return Searcher.FINISHED if self._coordinator.is_done else None
+        if self._pool.needs_worker():
+            return {"placement_group": f"schuss-{uuid.uuid4().hex}"}
+        return Searcher.FINISHED if self._pool.coordinator.is_done else None
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """The coordinator has already told the study's searcher."""
+        """Do nothing, since the coordinator has already told the study's searcher."""
 
     def save(self, checkpoint_path: str) -> None:
         raise NotImplementedError  # which tells Tune that there is nothing to save
 
 
-class _Receiver(_Unsaved, FIFOScheduler):
-    def __init__(self, coordinator: Coordinator) -> None:
-        super().__init__()
-        self._coordinator = coordinator
-        self.controller: tune_internals.Controller | None = None
+class _Scheduler(_PoolAdapter, FIFOScheduler):
+    """Tells the pool what happens to its workers, and stops those that have nothing more to do."""
 
-    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
-        self.controller = self.controller or tune_internals.Controller(tune_controller)
-        self.controller.forget_finished()
-        return self.controller.next_pending()
+    _is_patched = False
+
+    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
+        if not self._is_patched:
+            tune_internals.survive_memory_kills(tune_controller)
+            self._is_patched = True
+        self._pool.add(trial)
+
+    def choose_trial_to_run(self, tune_controller: Any) -> None:
+        self._pool.cancel_surplus(tune_controller)  # Tune starts every other pending trial by itself
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
-        batch, actor = result["batch"], tune_internals.actor_of(trial)
-        self._coordinator.receive(_number(trial), batch, actor.answer.remote)
-        return self.STOP if batch.outcome else self.CONTINUE
+        return self.CONTINUE if self._pool.receive(trial, result) else self.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
-        error = tune_internals.cause_of_death(trial)
-        if isinstance(error, RayTaskError):
-            reason = f"its worker failed with {error.cause!r}"
-        elif isinstance(error, OutOfMemoryError):
-            reason = "its node ran out of memory, and Ray ended it"
-        else:
-            reason = "its node or its Ray worker died"
-        self._coordinator.lose(_number(trial), reason, is_memory=isinstance(error, OutOfMemoryError))
+        self._pool.lose(trial, _error_of(trial))
 
 
-class _Ticker(_Unsaved, tune.Stopper):
-    """Tune asks its stopper at every turn of its loop, at least ten times a second."""
-
-    def __init__(self, coordinator: Coordinator, receiver: _Receiver) -> None:
-        self._coordinator, self._receiver = coordinator, receiver
+class _Stopper(_PoolAdapter, tune.Stopper):
+    """Gives the coordinator a tick at every turn of Tune's loop, and ends the loop when it halts."""
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
 
     def stop_all(self) -> bool:
-        self._coordinator.tick()
-        if self._coordinator.halt and self._receiver.controller:
-            self._receiver.controller.kill_actors()
-        return self._coordinator.halt is not None
-
-
-def _number(trial: Trial) -> int:
-    return trial.config["assignment"].number
+        coordinator = self._pool.coordinator
+        coordinator.tick()
+        if is_halted := coordinator.halt is not None:
+            self._pool.kill()
+        return is_halted
 
 
 def run_on_tune(coordinator: Coordinator, plan: Plan) -> None:
+    """Run the coordinator's attempts on the connected Ray, until it has no more or halts."""
+    is_distributed = plan.workers > 1
     # Ray Train places a trial's several workers itself, and its caller should outlive their nodes.
-    bundle = dict(plan.bundle) if plan.workers == 1 else {_HEAD: 0.001}
+    bundle = {f"node:{ray.util.get_node_ip_address()}": 0.001} if is_distributed else dict(plan.bundle)
 
     class StudyWorker(Worker):
         @classmethod
         def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-            return tune.PlacementGroupFactory([bundle])
+            return tune.PlacementGroupFactory([bundle], name=config.get("placement_group", ""))
 
     StudyWorker.plan = ray.put(plan)
-    receiver = _Receiver(coordinator)
+    pool = _WorkerPool(coordinator)
     with (
         tempfile.TemporaryDirectory(prefix="schuss-") as scratch,
-        variables(_TUNE_SETTINGS),
-        tune_internals.without_cluster_chatter(),
+        variables(_TUNE_SETTINGS | (_TRAIN_SETTINGS if is_distributed else {})),
+        tune_internals.cluster_messages_hidden(),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
@@ -126,16 +206,30 @@ def run_on_tune(coordinator: Coordinator, plan: Plan) -> None:
         tune.Tuner(
             StudyWorker,
             tune_config=tune.TuneConfig(
-                search_alg=_Dispatcher(coordinator),
-                scheduler=receiver,
+                search_alg=_Searcher(pool),
+                scheduler=_Scheduler(pool),
                 num_samples=-1,
-                reuse_actors=True,
+                reuse_actors=False,  # a worker that Tune stops has nothing left to run
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=tune.RunConfig(
                 storage_path=scratch,
                 verbose=0,
-                stop=_Ticker(coordinator, receiver),
+                stop=_Stopper(pool),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()
+
+
+def _remove_placement_group(worker: Trial) -> None:
+    """Kill a worker that has not yet sent its handle. Tune would wait until it has started."""
+    with suppress(ValueError):  # Tune has not yet made the group, or has removed it
+        ray.util.remove_placement_group(ray.util.get_placement_group(worker.config["placement_group"]))
+
+
+def _error_of(worker: Trial) -> BaseException | None:
+    """Return why a worker failed. Tune does not tell its scheduler, but leaves the error in a file."""
+    with suppress(OSError, TypeError):
+        error = ray.cloudpickle.loads(Path(worker.pickled_error_file).read_bytes())
+        return getattr(error, "original", error)
+    return None

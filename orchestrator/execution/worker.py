@@ -1,61 +1,76 @@
-"""The trainable that Ray Tune sees. Each step returns a batch of a trial's news."""
+"""The trainable that Ray Tune sees: a worker that runs one attempt after another."""
 
-import tempfile
+import os
 import time
 from typing import Any
 
 import ray
 from ray import tune
 
-from schuss.orchestrator.execution.group import Group
+from schuss.orchestrator.execution.group import DistributedAttempt
 from schuss.orchestrator.execution.host import Host
-from schuss.orchestrator.model.messages import Batch, Outcome
+from schuss.orchestrator.model.messages import Assignment, Batch, Outcome
 from schuss.orchestrator.worker.supervisor import Supervisor
 
+CHDIR_VARIABLE = "RAY_CHDIR_TO_TRIAL_DIR"  # with 0, Tune leaves a worker's current folder alone
 _ANSWER_SECONDS = 0.1
 
 
 class Worker(tune.Trainable):
+    """Runs the attempts that the driver assigns to it.
+
+    Its first step returns its own actor handle, through which the driver calls `assign` and `answer`. Each
+    later step returns a batch of the current attempt's reports.
+    """
+
     plan: ray.ObjectRef  # set by a subclass for each run of a study
 
-    def _setup_logdir(self) -> None:
-        """Tune would leave an empty folder for each trial."""
-        self._logdir: Any = tempfile.gettempdir()
-
     def setup(self, config: dict[str, Any]) -> None:
+        os.environ.pop(CHDIR_VARIABLE, None)  # Tune has read it, and it is not meant for the trials
         self._plan = ray.get(self.plan)
         self._host = Host(self._plan)
-        self.reset_config(config)
+        self._assignment: Assignment | None = None
+        self._supervisor: Supervisor | DistributedAttempt | None = None
+        self._awaits_answer = False
 
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._assignment = new_config["assignment"]
-        self._supervisor: Supervisor | Group | None = None
-        self._is_asking = False
-        return True
+    def assign(self, assignment: Assignment) -> None:
+        """Take the attempt that the next step starts."""
+        self._assignment, self._supervisor, self._awaits_answer = assignment, None, False
 
     def step(self) -> dict[str, Any]:
-        if self._is_asking:  # the answer is a call of its own, which cannot arrive during this one
-            time.sleep(_ANSWER_SECONDS)
-            return {"batch": Batch()}
-        try:
-            self._supervisor = self._supervisor or self._begin()
-            batch = self._supervisor.collect()
-            self._is_asking = batch.question is not None
-            return {"batch": batch}
-        except OSError as error:
-            self._host.close()
-            problem = f"a worker cannot keep the files of trial {self._assignment.number}: {error}"
-            return {"batch": Batch(outcome=Outcome("failed", "disk", problem))}
-
-    def _begin(self) -> Supervisor | Group:
-        if self._plan.workers > 1:
-            return Group(self._plan, self._assignment)
-        return self._host.begin(self._assignment)
+        if not self.iteration:
+            return {"actor": ray.get_runtime_context().current_actor}
+        if self._assignment is None:
+            raise RuntimeError("the next trial's config could not be sent to this worker")
+        batch = self._collect(self._assignment)
+        if batch.outcome:
+            self._assignment = None
+        return {"batch": batch}
 
     def answer(self, value: Any) -> None:
+        """Pass on the driver's answer to the question in the last batch."""
         assert self._supervisor
-        self._is_asking = False
+        self._awaits_answer = False
         self._supervisor.answer(value)
 
     def cleanup(self) -> None:
         self._host.close()
+
+    def _collect(self, assignment: Assignment) -> Batch:
+        if self._awaits_answer:  # the answer is a call of its own, which cannot arrive during this one
+            time.sleep(_ANSWER_SECONDS)
+            return Batch()
+        try:
+            self._supervisor = self._supervisor or self._start(assignment)
+            batch = self._supervisor.collect()
+        except OSError as error:
+            self._host.close()
+            problem = f"a worker cannot keep the files of trial {assignment.number}: {error}"
+            return Batch(outcome=Outcome("failed", "disk", problem))
+        self._awaits_answer = batch.question is not None
+        return batch
+
+    def _start(self, assignment: Assignment) -> Supervisor | DistributedAttempt:
+        if self._plan.workers > 1:
+            return DistributedAttempt(self._plan, assignment)
+        return self._host.begin(assignment)

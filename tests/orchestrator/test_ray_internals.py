@@ -1,0 +1,89 @@
+"""One test for each private name of Ray that Schuss uses. Run them before raising the cap on Ray."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import ray
+from ray.core.generated.autoscaler_pb2 import ClusterConfig
+from ray.exceptions import OutOfMemoryError
+from workspace import wait_for
+
+from schuss.orchestrator import Study
+from schuss.orchestrator.execution import tune_internals
+
+ROOT = Path(__file__).parents[2]
+
+IMPORTS_RAY_FIRST = """
+import ray
+
+def refuse(*_):
+    raise AssertionError("Ray looked for the machine's outside address")
+
+ray._private.services.node_ip_address_from_perspective = refuse
+from schuss.orchestrator.execution.ray_session import embedded_ray
+
+for _ in range(2):  # a program may run several studies
+    with embedded_ray(num_cpus=1):
+        print(ray.util.get_node_ip_address(), ray.get(ray.remote(ray.util.get_node_ip_address).remote()))
+"""
+
+
+def test_a_memory_kill_costs_one_attempt_and_not_the_study(workspace, monkeypatch):
+    get, killed = ray.get, []
+
+    def get_or_kill(*arguments, **options):
+        """Act as the memory monitor does, which cannot be aimed at one worker."""
+        result = get(*arguments, **options)
+        if isinstance(result, dict) and "batch" in result and not killed:
+            killed.append(result["pid"])
+            raise OutOfMemoryError("the node is low on memory")
+        return result
+
+    monkeypatch.setattr(ray, "get", get_or_kill)
+    Study(workspace.write("def fit(config): return 1", trials=3, parallel=1).file).run(quiet=True)
+    assert [(trial.state, trial.lost_attempts) for trial in workspace.trials()] == [
+        ("completed", count) for count in (1, 0, 0)
+    ]
+    (lost,) = (record for record in workspace.study.storage.records() if record["event"] == "lost")
+    assert lost["error"] == "its node ran out of memory, and Ray ended it"
+
+
+def test_a_driver_that_imported_ray_first_stays_on_loopback_and_sends_its_token():
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", IMPORTS_RAY_FIRST], env=environment, capture_output=True, text=True
+    )
+    assert done.stdout.split() == ["127.0.0.1"] * 4, done.stderr
+
+
+def test_the_death_of_a_worker_is_not_printed(ray_session, capsys, monkeypatch):
+    handled, original = [], ray._private.worker.print_to_stdstream
+    monkeypatch.setattr(
+        ray._private.worker,
+        "print_to_stdstream",
+        lambda *data, **more: handled.append(original(*data, **more)),
+    )
+    with tune_internals.cluster_messages_hidden():
+        ray.wait([ray.remote(max_retries=0)(lambda: os._exit(1)).remote()])
+        wait_for(lambda: handled)
+    assert capsys.readouterr().out == ""
+
+
+def test_the_node_types_of_an_autoscaler_are_read(ray_session):
+    report = ray._private.worker.global_worker.gcs_client.report_cluster_config
+    config = ClusterConfig()
+    config.node_group_configs.add(resources={"GPU": 2}, max_count=-1)
+    report(config.SerializeToString())
+    try:
+        assert tune_internals.autoscaler_node_types() == [({"GPU": 2}, float("inf"))]
+    finally:
+        report(ClusterConfig().SerializeToString())
+
+
+def test_no_other_file_of_the_driver_or_the_workers_uses_a_private_name():
+    private = re.compile(r"\bray(\.\w+)*\.(_|v2\b)|tune_controller\._|__internal|RAY_JOB_CONFIG")
+    files = [*(ROOT / "cluster").rglob("*.py"), *(ROOT / "orchestrator/execution").glob("*.py")]
+    assert [file.name for file in files if private.search(file.read_text())] == ["tune_internals.py"]
