@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := cluster common orchestrator searchers trainables
+OLDEST := .venv/oldest
+OLDEST_TESTS := tests/test_oldest.py tests/orchestrator/test_ray_internals.py
 
-.PHONY: demo test lint setup
+.PHONY: demo test test-oldest lint setup setup-oldest
 
 demo: setup
 	$(BIN)/schuss run examples/digits.yaml
 
 test: setup
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+test-oldest: setup-oldest
+	$(OLDEST)/bin/pytest $(OLDEST_TESTS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -24,4 +29,14 @@ setup: .venv/.installed
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
 	mkdir -p .venv/links/schuss
 	for package in $(PACKAGES); do ln -sfn ../../../$$package .venv/links/schuss/$$package; done
+	touch $@
+
+setup-oldest: $(OLDEST)/.installed
+
+# PyPI has an old torch only as a CUDA build of several GB. uv resolves the old versions much faster than pip.
+$(OLDEST)/.installed: pyproject.toml requirements-oldest.txt
+	rm -rf $(OLDEST)
+	micromamba create --yes --quiet --prefix $(abspath $(OLDEST)) --channel conda-forge python=3.11 uv \
+		pytorch-cpu=$$(sed -n 's/^torch==//p' requirements-oldest.txt)
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST)/bin/python --requirement requirements-oldest.txt --editable .
 	touch $@

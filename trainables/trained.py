@@ -1,11 +1,13 @@
 """Save a trial's weights, and load, evaluate or export the trained model."""
 
 import os
+from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import nn
 
 from .data import Data, load_data
@@ -15,6 +17,7 @@ from .settings import read_settings, unknown_name_error
 from .tasks import compute_metrics
 
 WEIGHTS_FILE = "weights.pt"
+_MLFLOW_WITH_PT2 = (3, 11)  # an older one stores a graph only as TorchScript
 Folder = str | PathLike[str]
 
 
@@ -67,12 +70,14 @@ def export_model(artifacts: Folder, root: Folder | None = None) -> dict[str, Any
         >>> mlflow.pytorch.save_model(path="model", **export_model("artifacts"))  # doctest: +SKIP
     """
     saved = _read(artifacts, root)
-    return {
-        "pytorch_model": _rebuild(saved),
-        "input_example": saved["example"].numpy(),
-        "serialization_format": "pt2",
+    model, example = _rebuild(saved), saved["example"]
+    arguments = {
+        "input_example": example.numpy(),
         "pip_requirements": [f"torch=={torch.__version__.partition('+')[0]}"],
     }
+    if Version(version("mlflow")).release < _MLFLOW_WITH_PT2:
+        return {"pytorch_model": torch.jit.trace(model, example), **arguments}
+    return {"pytorch_model": model, "serialization_format": "pt2", **arguments}
 
 
 def evaluate(artifacts: Folder, part: str = "test", root: Folder | None = None) -> dict[str, float]:

@@ -118,6 +118,8 @@ def test_a_folder_that_is_too_large_names_its_largest_files(laptop):
         ({"kubernetes": BASE | {"autoscale": True, "queue": "q"}}, "queue or autoscale, not both"),
         ({"kubernetes": BASE | {"volume": "My Claim"}}, "no name of a Kubernetes object"),
         ({"kubernetes": BASE | {"image": "rayproject/ray:2.61.0-gpu"}}, "runs Python 3.10"),
+        ({"kubernetes": BASE | {"image": "rayproject/ray:2.51.0-py311"}}, "runs Ray 2.51.0"),
+        ({"kubernetes": BASE | {"image": "rayproject/ray:2.62.0-py311"}}, "runs Ray 2.62.0"),
         ({"kubernetes": BASE | {"image": "rayproject/ray:2.40.0-py311"}}, "runs Ray 2.40.0"),
         ({"storage": "ftp://host/folder"}, "s3://"),
         ({"trainable": "../outside.py:fit"}, "outside the study file's folder"),

@@ -59,13 +59,14 @@ def test_a_wrong_address_is_named(laptop, address, words):
     assert "hunter2" not in error
 
 
-def test_another_server_and_an_old_ray_are_named(laptop, web):
+def test_another_server_and_a_ray_that_is_too_old_or_too_new_are_named(laptop, web):
     laptop.setenv(RAY_AUTH_TOKEN="for-another-cluster")
     web.body = "<html>"
     assert "is not Ray's Jobs API" in laptop.schuss("submit", "--address", web.address, status=2).stderr
-    web.body = json.dumps({"ray_version": "2.9.0"})
-    error = laptop.schuss("submit", "--address", web.address, status=2).stderr
-    assert "wrong Ray version: the cluster runs Ray 2.9.0" in error
+    for version in ("2.9.0", "2.62.0"):
+        web.body = json.dumps({"ray_version": version})
+        error = laptop.schuss("submit", "--address", web.address, status=2).stderr
+        assert f"wrong Ray version: the cluster runs Ray {version}" in error
     assert "no TLS" in laptop.schuss("submit", "--address", f"https://{web.address}", status=2).stderr
 
 
