@@ -42,6 +42,10 @@ def check(file: StudyPath, overrides: Overrides = None) -> None:
 
     study = load(file, overrides)
     study.check_code()
+    if study.settings.has_custom_searcher:
+        from schuss.orchestrator.execution.custom_search import check_searcher
+
+        check_searcher(study)
     settings, space, rng = study.settings, study.space, np.random.default_rng(study.settings.seed)
     goal = " and ".join(
         f"{mode}imise {name}" for name, mode in zip(settings.metrics, settings.modes, strict=True)

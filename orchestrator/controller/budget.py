@@ -15,7 +15,7 @@ def most_parallel(settings: Settings) -> float:
     """Return the limit on simultaneous trials that the study sets itself."""
     if settings.parallel:
         return min(settings.parallel, settings.trials or math.inf)
-    if settings.trials and settings.searcher in ("gp", "tpe"):
+    if settings.trials and settings.searcher not in ("random", "grid"):
         return max(1, settings.trials // _TRIALS_PER_SLOT)
     return settings.trials or math.inf
 

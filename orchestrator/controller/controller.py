@@ -201,6 +201,8 @@ class Controller:
 
     def _take_confirmation(self) -> Trial | None:
         if self._confirmations is None:
+            if not self.reason_to_end:  # the searcher has only paused
+                return None
             if any(trial.confirms is None for trial in self._history.unfinished.values()):
                 return None
             self._confirmations = deque(budget.to_confirm(self._history))

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from schuss.orchestrator.controller.controller import Controller
 from schuss.orchestrator.errors import SchussError
+from schuss.orchestrator.execution.custom_search import CustomSearch
 from schuss.orchestrator.execution.progress import Progress
 from schuss.orchestrator.execution.search import BuiltInSearch
 from schuss.orchestrator.model.messages import Assignment, Batch, Outcome, Question
@@ -42,10 +43,11 @@ class Coordinator:
         self._files, self._confirms = study.storage.files, bool(study.settings.confirm)
         # Large files and buckets are slow.
         self._remover, self._reader = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        search = CustomSearch if study.settings.has_custom_searcher else BuiltInSearch
         self.controller = Controller(
             study,
             recorder,
-            make_search=lambda: BuiltInSearch(study, recorder.history),
+            make_search=lambda: search(study, recorder.history),
             listener=progress,
             remove=lambda key: self._remover.submit(self._files.remove, key),
         )
@@ -58,7 +60,7 @@ class Coordinator:
     @property
     def is_done(self) -> bool:
         """Whether the run is over, given that `assign` has just returned nothing."""
-        return self.halt is not None or not self.controller.active
+        return self.halt is not None or (not self.controller.active and bool(self.controller.reason_to_end))
 
     def assign(self) -> Assignment | None:
         with self._halting():

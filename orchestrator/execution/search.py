@@ -1,4 +1,4 @@
-"""The study's searcher and its early stopping, fed from the history in the order that Tune uses."""
+"""Feeds a study's history to its searcher and its early stopping, in the order that Tune would use."""
 
 import math
 from itertools import groupby
@@ -30,8 +30,7 @@ class BuiltInSearch:
     def __init__(self, study: StudyFile, history: History) -> None:
         self._settings = settings = study.settings
         self._study, self._scoring = study, history.goal.scoring
-        self._searcher = getattr(searchers, _KINDS[settings.searcher])(
-            study.space,
+        self._searcher = self._make_searcher(
             metric=settings.metrics,
             mode=settings.modes,
             seed=settings.seed,
@@ -40,32 +39,34 @@ class BuiltInSearch:
             cost=_SECONDS if settings.trials is None else None,  # under a count, slow trials cost no more
             **({} if settings.gamma is None else {"gamma": settings.gamma}),
         )
-        self._full = study.longest_training
+        self._max_progress = study.longest_training
         if settings.progress and settings.progress.max < _LEAST_UNITS:
-            self._full = _FINE_UNITS
-        stops_early = self._full and settings.early_stopping
-        self._scheduler = self._searcher.scheduler(self._full, time_attr=_EPOCH) if stops_early else None
-        self._is_space_used_up = self._has_converged = False
+            self._max_progress = _FINE_UNITS
+        stops_early = self._max_progress and settings.early_stopping
+        self._scheduler = (
+            self._searcher.scheduler(self._max_progress, time_attr=_EPOCH) if stops_early else None
+        )
+        self._is_exhausted = self._has_converged = False
         self._scores: dict[int, float] = {}  # of running trials
         for source in history.settings["warm_start"]:
             prior = history.prior_for(source)
             self._searcher.warm_start(prior["trials"], prior["mode"])
         self._learn_from_earlier_code(history)
         for trial in history.trials.values():
-            if not _teaches_nothing(trial):
+            if not _is_uninformative(trial):
                 self.add(trial)
         self._check_convergence()
 
     @property
     def reason_to_end(self) -> str | None:
-        if self._is_space_used_up:
+        if self._is_exhausted:
             return "every point of the space has been tried"
         return "further trials are unlikely to pay" if self._has_converged else None
 
     def suggest(self, number: int) -> tuple[dict[str, Any], dict[str, Any]] | None:
         config = self._searcher.suggest(str(number))
-        self._is_space_used_up = config == Searcher.FINISHED
-        return None if self._is_space_used_up else (config, self._searcher.reason(str(number)))
+        self._is_exhausted = config == Searcher.FINISHED
+        return None if self._is_exhausted else (config, self._searcher.reason(str(number)))
 
     def milestones(self, trial: Trial) -> tuple[float, ...]:
         scale, least = self._scale(trial), 0 if self._settings.progress else _FIRST_JUDGED_EPOCH
@@ -109,7 +110,7 @@ class BuiltInSearch:
         if trial.confirms is not None:
             return
         name = str(trial.number)
-        if _teaches_nothing(trial) or trial.is_outdated:
+        if _is_uninformative(trial) or trial.is_outdated:
             self._searcher.forget(name)
             return
         if trial.state == "stopped":
@@ -117,21 +118,24 @@ class BuiltInSearch:
         self._searcher.on_trial_complete(name, self._final_result(trial), error=trial.state == "failed")
         self._check_convergence()
 
+    def _make_searcher(self, **options: Any) -> Any:
+        return getattr(searchers, _KINDS[self._settings.searcher])(self._study.space, **options)
+
     def _learn_from_earlier_code(self, history: History) -> None:
         names = history.settings["parameters"]
-        told = [
+        valued = [
             trial
             for trial in history.trials.values()
             if trial.is_outdated and trial.confirms is None and (trial.is_scored or trial.state == "diverged")
         ]
-        for _, group in groupby(sorted(told, key=lambda trial: trial.age), lambda trial: trial.age):
+        for _, group in groupby(sorted(valued, key=lambda trial: trial.age), lambda trial: trial.age):
             trials = [(flatten(trial.config, names), trial.value) for trial in group]
             self._searcher.warm_start(trials, self._settings.mode)
 
     def _scale(self, trial: Trial) -> float:
-        """Return the factor that puts a trial's progress on one scale for all, on which each ends at the same point."""
+        """Return the factor that rescales a trial's progress, so that all trials end at the same point."""
         own = self._study.max_progress(trial.config)
-        return self._full / own if self._full and own and own != self._full else 1
+        return self._max_progress / own if self._max_progress and own and own != self._max_progress else 1
 
     def _first_milestone(self, trial: Trial) -> float:
         return min(self.milestones(trial), default=math.inf) * self._scale(trial) - _ROUNDING
@@ -146,6 +150,7 @@ class BuiltInSearch:
         return {**trial.metrics, **ours, self._settings.metric: value}
 
 
-def _teaches_nothing(trial: Trial) -> bool:
+def _is_uninformative(trial: Trial) -> bool:
+    """Return whether a trial's end says nothing about its config."""
     cause = trial.end.get("cause")
     return cause == "lost" or (cause == "time budget" and trial.value is None)

@@ -9,7 +9,7 @@ import logging
 import tempfile
 import uuid
 import warnings
-from collections import deque
+from collections import Counter, deque
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from schuss.orchestrator.execution.host import Plan
 from schuss.orchestrator.execution.worker import CHDIR_VARIABLE, Worker
 from schuss.orchestrator.model.messages import Assignment
 
+_MOST_IDLE_STEPS = 100  # about ten seconds
 _TUNE_SETTINGS = {
     "TUNE_MAX_PENDING_TRIALS_PG": "1000000",  # the coordinator sets the limit
     "TUNE_GLOBAL_CHECKPOINT_S": "1e12",  # the journal is the only snapshot
@@ -51,11 +52,12 @@ class _WorkerPool:
         self._pending: list[Trial] = []  # workers that wait for room or are starting, the oldest first
         self._actors: dict[Trial, Any] = {}  # the handles of the workers that have started
         self._running: dict[Trial, int] = {}  # the number of the study's trial that each of them runs
+        self._idle: Counter[Trial] = Counter()  # for how many steps each of the others has had nothing to run
 
     def needs_worker(self) -> bool:
-        """Return whether more attempts are waiting than workers are on their way."""
+        """Return whether more attempts are waiting than workers are idle or on their way."""
         self._fill_queue()
-        return len(self._queue) > len(self._pending)
+        return len(self._queue) > len(self._pending) + len(self._idle)
 
     def add(self, worker: Trial) -> None:
         """Note a worker that Tune has been asked for."""
@@ -66,14 +68,20 @@ class _WorkerPool:
         if "actor" in result:
             self._pending.remove(worker)
             self._actors[worker] = result["actor"]
-        else:
-            batch = result["batch"]
+        elif worker in self._running:
+            if (batch := result.get("batch")) is None:
+                self.lose(worker, None)  # the call to `assign` has failed
+                return False
             self.coordinator.receive(self._running[worker], batch, self._actors[worker].answer.remote)
             if not batch.outcome:
                 return True
             del self._running[worker]
         self._fill_queue()
+        idle_steps = self._idle.pop(worker, 0)
         if not self._queue:
+            if idle_steps < _MOST_IDLE_STEPS and not self.coordinator.controller.reason_to_end:
+                self._idle[worker] = idle_steps + 1  # the searcher has paused, and a new worker takes seconds
+                return True
             del self._actors[worker]
             return False
         assignment = self._queue.popleft()
@@ -84,6 +92,7 @@ class _WorkerPool:
     def lose(self, worker: Trial, error: BaseException | None) -> None:
         """Record the death of a worker as the loss of its attempt."""
         self._actors.pop(worker, None)
+        self._idle.pop(worker, None)
         if worker in self._pending:
             self._pending.remove(worker)
             if self._queue:  # without a loss to count, workers that can never start would be tried forever
@@ -138,7 +147,10 @@ class _Searcher(_PoolAdapter, Searcher):
     def suggest(self, trial_id: str) -> Any:
         if self._pool.needs_worker():
             return {"placement_group": f"schuss-{uuid.uuid4().hex}"}
-        return Searcher.FINISHED if self._pool.coordinator.is_done else None
+        coordinator = self._pool.coordinator
+        if not coordinator.is_done and not coordinator.controller.active:
+            coordinator.tick()  # with no worker, Tune asks only its searcher and not its stopper
+        return Searcher.FINISHED if coordinator.is_done else None
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """Do nothing, since the coordinator has already told the study's searcher."""

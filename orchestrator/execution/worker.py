@@ -13,14 +13,14 @@ from schuss.orchestrator.model.messages import Assignment, Batch, Outcome
 from schuss.orchestrator.worker.supervisor import Supervisor
 
 CHDIR_VARIABLE = "RAY_CHDIR_TO_TRIAL_DIR"  # with 0, Tune leaves a worker's current folder alone
-_ANSWER_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class Worker(tune.Trainable):
     """Runs the attempts that the driver assigns to it.
 
     Its first step returns its own actor handle, through which the driver calls `assign` and `answer`. Each
-    later step returns a batch of the current attempt's reports.
+    later step returns a batch of the current attempt's reports, or nothing while there is no attempt.
     """
 
     plan: ray.ObjectRef  # set by a subclass for each run of a study
@@ -41,7 +41,8 @@ class Worker(tune.Trainable):
         if not self.iteration:
             return {"actor": ray.get_runtime_context().current_actor}
         if self._assignment is None:
-            raise RuntimeError("the next trial's config could not be sent to this worker")
+            time.sleep(_POLL_SECONDS)
+            return {}
         batch = self._collect(self._assignment)
         if batch.outcome:
             self._assignment = None
@@ -58,7 +59,7 @@ class Worker(tune.Trainable):
 
     def _collect(self, assignment: Assignment) -> Batch:
         if self._awaits_answer:  # the answer is a call of its own, which cannot arrive during this one
-            time.sleep(_ANSWER_SECONDS)
+            time.sleep(_POLL_SECONDS)
             return Batch()
         try:
             self._supervisor = self._supervisor or self._start(assignment)

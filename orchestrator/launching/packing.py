@@ -117,6 +117,7 @@ def _needs(study: StudyFile) -> list[Requirement]:
     settings = study.settings
     uses_torch = (
         bool({"torch", "schuss"} & study.sources.imports)
+        or "torch" in study.searcher_sources.imports
         or (settings.trainable or "").startswith("schuss.")
         or settings.resources.workers > 1
     )
@@ -145,12 +146,14 @@ def _kept_back(study: StudyFile) -> list[Path]:
 
 def _check_complete(study: StudyFile, shipment: Shipment) -> None:
     words = study.command.words if study.command else [(study.settings.trainable or "").rpartition(":")[0]]
-    for name in _unshipped(study.sources.digests, shipment):
+    words = [*words, study.settings.searcher.rpartition(":")[0]]
+    for name in _unshipped([*study.sources.digests, *study.searcher_sources.digests], shipment):
         module = name.removesuffix(".py").replace("/", ".")
         if any(word == module or Path(word) == Path(name) for word in words):
             reasons = (why for path, why in shipment.left_out.items() if Path(name).is_relative_to(path))
             reason = next(reasons, "outside the study file's folder")
-            raise InputError(f"the trials need {name}, which would not be shipped: it is {reason}")
+            who = "the trials need" if name in study.sources.digests else "the searcher needs"
+            raise InputError(f"{who} {name}, which would not be shipped: it is {reason}")
 
 
 def _unshipped(names: Iterable[str], shipment: Shipment) -> list[str]:

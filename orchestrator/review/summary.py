@@ -81,7 +81,7 @@ def facts(history: History) -> dict[str, str]:
     reruns = len(trials) - len(searched)
     budget = f" of {settings['trials']:,}" if len(searched) < (settings["trials"] or 0) else ""
     lines = {
-        "Goal": f"{aims}, with {_SEARCHERS[settings['searcher']]}",
+        "Goal": f"{aims}, with {_SEARCHERS.get(settings['searcher'], settings['searcher'])}",
         "Trials": f"{len(searched):,}{budget}" + f" ({tally})" * bool(tally),
         "Time": f"{duration(history.running_seconds)} running, {duration(history.trial_seconds)} in trials",
         "Target": _target(history),

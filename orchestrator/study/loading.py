@@ -82,6 +82,12 @@ class StudyFile:
         outputs = [self.document.path.name, *filter(None, [self.settings.metric_file])]
         return find_sources([*entry, *functions], self.folder, [*entry[1:], *entry[:1], *texts], outputs)
 
+    @cached_property
+    def searcher_sources(self) -> Sources:
+        """The files behind the user's own searcher. Only the driver runs them, so they affect no value."""
+        settings = self.settings
+        return find_sources([settings.searcher] if settings.has_custom_searcher else [], self.folder)
+
     @property
     def _listed_values(self) -> dict[str, list[Any]]:
         """The values that each constant and each choice can take."""
@@ -146,11 +152,12 @@ class StudyFile:
         return config
 
     def check_code(self) -> None:
-        try:
-            if self.settings.trainable:
-                check_trainable(self.settings.trainable, self.folder)
-        except InputError as error:
-            raise self.document.error(("trainable",), str(error)) from None
+        for key, reference in (("trainable", self.settings.trainable), ("searcher", self.settings.searcher)):
+            try:
+                if reference and ":" in reference:
+                    check_trainable(reference, self.folder)
+            except InputError as error:
+                raise self.document.error((key,), str(error)) from None
 
     def _check_settings_against_space(self) -> None:
         settings, error = self.settings, self.document.error
@@ -158,6 +165,11 @@ class StudyFile:
             raise error(("space", "epochs"), "is also set at the top of the file; keep one of the two")
         if settings.gamma is not None and settings.searcher != "tpe":
             raise error(("gamma",), "is a setting of searcher: tpe")
+        if settings.has_custom_searcher and settings.warm_start:
+            raise error(("warm_start",), "works only with a built-in searcher; list good configs under start")
+        if settings.has_custom_searcher and self.space.guesses:
+            name = next(iter(self.space.guesses))
+            raise error(("space", *name.split(".")), "a guess needs a built-in searcher; put it under start")
         if "CUDA_VISIBLE_DEVICES" in settings.env:
             raise error(("env", "CUDA_VISIBLE_DEVICES"), "Ray hands out the GPUs; set resources.gpus instead")
         try:
@@ -226,7 +238,7 @@ def _as_meant(document: Document) -> dict[Any, Any]:
         if isinstance(data[key], dict):
             data[key] = {name: typed(value, key, name) for name, value in data[key].items()}
     for key in data.keys() & {"score", "searcher", "command_style"}:
-        data[key] = data[key].lower() if isinstance(data[key], str) else data[key]
+        data[key] = data[key].lower() if isinstance(data[key], str) and ":" not in data[key] else data[key]
     if isinstance(data.get("mlflow"), dict):
         data["mlflow"] = {key: text or None for key, text in data["mlflow"].items()}
     if isinstance(data.get("command"), list):

@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     Tag,
     ValidationError,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
@@ -22,6 +23,9 @@ from schuss.common import did_you_mean
 from schuss.orchestrator.study.document import Document, Keys
 
 BUILT_IN = "schuss.trainables:train"
+_SEARCHERS = ("gp", "tpe", "random", "grid")
+_REFERENCE = r".+:[^\W\d][\w.]*"  # file.py:name or package.module:name
+_SEARCHER_SCHEMA = {"anyOf": [{"enum": list(_SEARCHERS)}, {"type": "string", "pattern": ".:."}]}
 _SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
 _SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
 _DURATION_PART = re.compile(r"([0-9]*\.?[0-9]+) *(second|sec|s|minute|min|m(?!s)|hour|hr|h|day|d)s? *")
@@ -174,7 +178,8 @@ class Settings(Section):
     """On parameters or on results, such as latency_ms <= 20."""
     score: Literal["last", "best"] = "last"
     """Which report is a trial's value."""
-    searcher: Literal["gp", "tpe", "random", "grid"] = "gp"
+    searcher: Annotated[str, WithJsonSchema(_SEARCHER_SCHEMA)] = "gp"
+    """gp, tpe, random or grid. Or file.py:name, a function or class that gives any Ray Tune Searcher."""
     gamma: Annotated[Number, Field(gt=0, lt=1)] | None = None
     """For tpe: the share of trials that count as good."""
     seed: Natural = 0
@@ -252,6 +257,17 @@ class Settings(Section):
     def is_built_in(self) -> bool:
         return self.trainable == BUILT_IN
 
+    @property
+    def has_custom_searcher(self) -> bool:
+        return self.searcher not in _SEARCHERS
+
+    @field_validator("searcher")
+    @classmethod
+    def _names_a_searcher(cls, searcher: str) -> str:
+        if searcher not in _SEARCHERS and not re.fullmatch(_REFERENCE, searcher):
+            raise ValueError(f"must be {', '.join(_SEARCHERS)} or file.py:name, not {searcher!r}")
+        return searcher
+
     @field_validator("config_file", "metric_file")
     @classmethod
     def _is_each_trials_own(cls, path: str | None) -> str | None:
@@ -269,7 +285,7 @@ class Settings(Section):
     @field_validator("trainable")
     @classmethod
     def _names_a_function(cls, trainable: str | None) -> str | None:
-        if trainable is not None and not re.fullmatch(r".+:[^\W\d][\w.]*", trainable):
+        if trainable is not None and not re.fullmatch(_REFERENCE, trainable):
             raise ValueError(f"{trainable!r} must be file.py:function or package.module:function")
         return trainable
 

@@ -120,10 +120,10 @@ def test_a_folder_that_is_too_large_names_its_largest_files(laptop):
         ({"kubernetes": BASE | {"image": "rayproject/ray:2.61.0-gpu"}}, "runs Python 3.10"),
         ({"kubernetes": BASE | {"image": "rayproject/ray:2.51.0-py311"}}, "runs Ray 2.51.0"),
         ({"kubernetes": BASE | {"image": "rayproject/ray:2.62.0-py311"}}, "runs Ray 2.62.0"),
-        ({"kubernetes": BASE | {"image": "rayproject/ray:2.40.0-py311"}}, "runs Ray 2.40.0"),
         ({"storage": "ftp://host/folder"}, "s3://"),
         ({"trainable": "../outside.py:fit"}, "outside the study file's folder"),
         ({"trainable": "ignored:fit"}, "ignored.py, which would not be shipped: it is in .gitignore"),
+        ({"searcher": "ignored:make"}, "the searcher needs ignored.py, which would not be shipped"),
         (
             {
                 "resources": {"gpus": 1, "accelerator": "$(id)"},
