@@ -185,6 +185,7 @@ def _dependencies(study: StudyFile) -> list[Requirement]:
     settings = study.settings
     uses_torch = (
         bool({"torch", "schuss"} & study.sources.imports)
+        or "torch" in study.searcher_sources.imports
         or (settings.trainable or "").startswith("schuss.")
         or settings.resources.workers > 1
     )
@@ -214,12 +215,14 @@ def _paths_to_skip(study: StudyFile) -> list[Path]:
 def _check_code_is_selected(study: StudyFile, selection: FileSelection) -> None:
     """Raise if the trainable's file, or a script that the command names, would not be uploaded."""
     words = study.command.words if study.command else [(study.settings.trainable or "").rpartition(":")[0]]
-    for name in _not_selected(study.sources.digests, selection):
+    words = [*words, study.settings.searcher.rpartition(":")[0]]
+    for name in _not_selected([*study.sources.digests, *study.searcher_sources.digests], selection):
         module = name.removesuffix(".py").replace("/", ".")
         if any(word == module or Path(word) == Path(name) for word in words):
             reasons = (why for path, why in selection.excluded.items() if Path(name).is_relative_to(path))
             reason = next(reasons, "outside the study file's folder")
-            raise InputError(f"the trials need {name}, which would not be uploaded ({reason})")
+            who = "the trials need" if name in study.sources.digests else "the searcher needs"
+            raise InputError(f"{who} {name}, which would not be uploaded ({reason})")
 
 
 def _not_selected(names: Iterable[str], selection: FileSelection) -> list[str]:

@@ -11,6 +11,7 @@ from pydantic import (
     Discriminator,
     Field,
     Tag,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
@@ -22,6 +23,9 @@ from schuss.orchestrator.model.space import read_space
 from schuss.searchers.space import Space
 
 BUILT_IN = "schuss.trainables:train"
+_SEARCHERS = ("gp", "tpe", "random", "grid")
+_REFERENCE = r".+:[^\W\d][\w.]*"  # file.py:name or package.module:name
+_SEARCHER_SCHEMA = {"anyOf": [{"enum": list(_SEARCHERS)}, {"type": "string", "pattern": ".:."}]}
 
 
 class Resources(Section):
@@ -141,7 +145,8 @@ class Settings(Section):
     """On parameters or on results, such as latency_ms <= 20."""
     score: Literal["last", "best"] = "last"
     """Which report is a trial's value."""
-    searcher: Literal["gp", "tpe", "random", "grid"] = "gp"
+    searcher: Annotated[str, WithJsonSchema(_SEARCHER_SCHEMA)] = "gp"
+    """gp, tpe, random or grid. Or file.py:name, a function or class that gives any Ray Tune Searcher."""
     gamma: Annotated[Number, Field(gt=0, lt=1)] | None = None
     """For tpe: the share of trials that count as good."""
     seed: Natural = 0
@@ -263,6 +268,18 @@ class Settings(Section):
         """Return the settings as they come back from the journal, to compare them with stored ones."""
         return self.from_record(self.to_record())
 
+    @property
+    def has_custom_searcher(self) -> bool:
+        """Whether `searcher` names the user's own code."""
+        return self.searcher not in _SEARCHERS
+
+    @field_validator("searcher")
+    @classmethod
+    def _names_a_searcher(cls, searcher: str) -> str:
+        if searcher not in _SEARCHERS and not re.fullmatch(_REFERENCE, searcher):
+            raise ValueError(f"must be {', '.join(_SEARCHERS)} or file.py:name, not {searcher!r}")
+        return searcher
+
     @field_validator("config_file", "metric_file")
     @classmethod
     def _is_each_trials_own(cls, path: str | None) -> str | None:
@@ -280,7 +297,7 @@ class Settings(Section):
     @field_validator("trainable")
     @classmethod
     def _names_a_function(cls, trainable: str | None) -> str | None:
-        if trainable is not None and not re.fullmatch(r".+:[^\W\d][\w.]*", trainable):
+        if trainable is not None and not re.fullmatch(_REFERENCE, trainable):
             raise ValueError(f"{trainable!r} must be file.py:function or package.module:function")
         return trainable
 
