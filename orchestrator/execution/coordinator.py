@@ -25,8 +25,11 @@ _ADDED_SECONDS = 1.0
 
 
 class Slots(Protocol):
+    """The cluster's room for trials."""
+
     @property
-    def limit(self) -> int: ...
+    def limit(self) -> int:
+        """The number of trials to keep active."""
 
 
 class OutOfTime(SchussError):
@@ -34,7 +37,7 @@ class OutOfTime(SchussError):
 
 
 class Coordinator:
-    """What Tune's searcher, scheduler and stopper call."""
+    """Holds the controller of one run, and turns its errors into a `halt` that ends Tune's loop."""
 
     def __init__(
         self, study: StudyFile, recorder: Recorder, slots: Slots, tracker: Tracker, progress: Progress
@@ -63,6 +66,7 @@ class Coordinator:
         return self.halt is not None or (not self.controller.active and bool(self.controller.reason_to_end))
 
     def assign(self) -> Assignment | None:
+        """Return the next attempt, if there is one and the cluster has room for it."""
         with self._halting():
             return None if self.halt else self.controller.assign(self._slots.limit)
         return None
@@ -102,6 +106,7 @@ class Coordinator:
         self._progress.refresh(running=len(controller.started))
 
     def close(self) -> None:
+        """Wait until the files that the controller has dropped are removed."""
         self._reader.shutdown(wait=False)
         self._remover.shutdown()
 

@@ -43,10 +43,22 @@ _TUNE_SETTINGS = {
 _TRAIN_SETTINGS = {"RAY_TRAIN_V2_ENABLED": "1"}
 
 
-class _WorkerPool:
-    """Hands the coordinator's attempts to Tune's workers, and their results back."""
+class _Unsaved:
+    """A part of the `Tuner` that stays one object and saves nothing. Tune pickles and copies its parts."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
+
+
+class _WorkerPool(_Unsaved, FIFOScheduler):
+    """Tune's scheduler. It hands the coordinator's attempts to Tune's workers, and their results back."""
 
     def __init__(self, coordinator: Coordinator) -> None:
+        super().__init__()
+        self._is_patched = False
         self.coordinator = coordinator
         self._queue: deque[Assignment] = deque()  # attempts that wait for a worker, the oldest first
         self._pending: list[Trial] = []  # workers that wait for room or are starting, the oldest first
@@ -59,38 +71,44 @@ class _WorkerPool:
         self._fill_queue()
         return len(self._queue) > len(self._pending) + len(self._idle)
 
-    def add(self, worker: Trial) -> None:
+    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         """Note a worker that Tune has been asked for."""
-        self._pending.append(worker)
+        if not self._is_patched:
+            tune_internals.survive_memory_kills(tune_controller)
+            self._is_patched = True
+        self._pending.append(trial)
 
-    def receive(self, worker: Trial, result: dict[str, Any]) -> bool:
-        """Take the result of a worker's step, and return whether the worker has more to do."""
+    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
+        """Take the result of a worker's step, and stop the worker if it has nothing more to do."""
         if "actor" in result:
-            self._pending.remove(worker)
-            self._actors[worker] = result["actor"]
-        elif worker in self._running:
+            self._pending.remove(trial)
+            self._actors[trial] = result["actor"]
+        elif trial in self._running:
             if (batch := result.get("batch")) is None:
-                self.lose(worker, None)  # the call to `assign` has failed
-                return False
-            self.coordinator.receive(self._running[worker], batch, self._actors[worker].answer.remote)
+                self._lose(trial, None)  # the call to `assign` has failed
+                return self.STOP
+            self.coordinator.receive(self._running[trial], batch, self._actors[trial].answer.remote)
             if not batch.outcome:
-                return True
-            del self._running[worker]
+                return self.CONTINUE
+            del self._running[trial]
         self._fill_queue()
-        idle_steps = self._idle.pop(worker, 0)
+        idle_steps = self._idle.pop(trial, 0)
         if not self._queue:
             if idle_steps < _MOST_IDLE_STEPS and not self.coordinator.controller.reason_to_end:
-                self._idle[worker] = idle_steps + 1  # the searcher has paused, and a new worker takes seconds
-                return True
-            del self._actors[worker]
-            return False
+                self._idle[trial] = idle_steps + 1  # the searcher has paused, and a new worker takes seconds
+                return self.CONTINUE
+            del self._actors[trial]
+            return self.STOP
         assignment = self._queue.popleft()
-        self._running[worker] = assignment.number
-        self._actors[worker].assign.remote(assignment)  # Ray runs this before the next step
-        return True
+        self._running[trial] = assignment.number
+        self._actors[trial].assign.remote(assignment)  # Ray runs this before the next step
+        return self.CONTINUE
 
-    def lose(self, worker: Trial, error: BaseException | None) -> None:
+    def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
         """Record the death of a worker as the loss of its attempt."""
+        self._lose(trial, _error_of(trial))
+
+    def _lose(self, worker: Trial, error: BaseException | None) -> None:
         self._actors.pop(worker, None)
         self._idle.pop(worker, None)
         if worker in self._pending:
@@ -107,8 +125,8 @@ class _WorkerPool:
             reason = "its node or its Ray worker died"
         self.coordinator.lose(self._running.pop(worker), reason, isinstance(error, OutOfMemoryError))
 
-    def cancel_surplus(self, tune_controller: Any) -> None:
-        """Cancel the newest pending workers if other workers have taken their attempts."""
+    def choose_trial_to_run(self, tune_controller: Any) -> None:
+        """Cancel the newest pending workers if others have taken their attempts. Tune starts the rest."""
         for worker in self._pending[len(self._queue) :]:
             if worker.status == Trial.PENDING:  # any other is about to ask for an attempt
                 self._pending.remove(worker)
@@ -127,22 +145,12 @@ class _WorkerPool:
             self._queue.append(assignment)
 
 
-class _PoolAdapter:
-    """A part of the `Tuner` that only calls the pool. Tune pickles and copies its parts, but not the pool."""
+class _Searcher(_Unsaved, Searcher):
+    """Asks Tune for one more worker whenever the pool needs one."""
 
     def __init__(self, pool: _WorkerPool) -> None:
         super().__init__()
         self._pool = pool
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {}
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        return self
-
-
-class _Searcher(_PoolAdapter, Searcher):
-    """Asks Tune for one more worker whenever the pool needs one."""
 
     def suggest(self, trial_id: str) -> Any:
         if self._pool.needs_worker():
@@ -159,29 +167,12 @@ class _Searcher(_PoolAdapter, Searcher):
         raise NotImplementedError  # which tells Tune that there is nothing to save
 
 
-class _Scheduler(_PoolAdapter, FIFOScheduler):
-    """Tells the pool what happens to its workers, and stops those that have nothing more to do."""
-
-    _is_patched = False
-
-    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
-        if not self._is_patched:
-            tune_internals.survive_memory_kills(tune_controller)
-            self._is_patched = True
-        self._pool.add(trial)
-
-    def choose_trial_to_run(self, tune_controller: Any) -> None:
-        self._pool.cancel_surplus(tune_controller)  # Tune starts every other pending trial by itself
-
-    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
-        return self.CONTINUE if self._pool.receive(trial, result) else self.STOP
-
-    def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
-        self._pool.lose(trial, _error_of(trial))
-
-
-class _Stopper(_PoolAdapter, tune.Stopper):
+class _Stopper(_Unsaved, tune.Stopper):
     """Gives the coordinator a tick at every turn of Tune's loop, and ends the loop when it halts."""
+
+    def __init__(self, pool: _WorkerPool) -> None:
+        super().__init__()
+        self._pool = pool
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
@@ -219,7 +210,7 @@ def run_on_tune(coordinator: Coordinator, plan: Plan) -> None:
             StudyWorker,
             tune_config=tune.TuneConfig(
                 search_alg=_Searcher(pool),
-                scheduler=_Scheduler(pool),
+                scheduler=pool,
                 num_samples=-1,
                 reuse_actors=False,  # a worker that Tune stops has nothing left to run
                 trial_dirname_creator=lambda trial: trial.trial_id,
