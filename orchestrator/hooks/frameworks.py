@@ -102,10 +102,10 @@ class Training:
         if order == "ended":
             raise SystemExit(0) if state.info.is_command else StopTrial
         earlier = state.latest
-        self._is_later = order == "later" or bool(earlier and (earlier._is_later or earlier.has_metric))
+        self._is_later: bool = order == "later" or bool(earlier and (earlier._is_later or earlier.has_metric))
         self._identity = [state.count, type(model).__qualname__, *settings]
         self._scoring = Scoring(os.environ.get("SCHUSS_SCORE", "last"), os.environ.get("SCHUSS_MODE", "min"))
-        self.has_metric = False
+        self.has_metric: bool = False
         self._position: Position | None = None  # of the latest report
         self._metrics: dict[str, float] = {}
         self._score: float | None = None
@@ -301,7 +301,7 @@ def offer_evaluation(logged: Mapping[str, Any]) -> None:
     """Offer an evaluation that is of no training here. It counts if nothing else gives the metric."""
     state = _state()
     if not (state.latest and state.latest.has_metric):
-        _trial().report({name: value for name, value in logged.items() if name != "epoch"}, "callback")
+        _trial().report({**logged, "epoch": None, "step": 0, "global_step": 0}, "callback")
 
 
 def _read_manifest() -> dict[str, Any]:

@@ -18,7 +18,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from transformers import TrainerCallback
+from safetensors import safe_open
+from transformers import PreTrainedModel, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from schuss.orchestrator.hooks import client
@@ -74,7 +75,7 @@ class _Engine:
         finally:
             args.push_to_hub = pushes
             trainer.accelerator.wait_for_everyone()
-        return {} if is_resumable and _has_own_names(folder, trainer.model) else None
+        return {} if is_resumable else None
 
     def _can_go_on(self) -> bool:
         """A resumed trainer takes at least one more step, unless all of its epochs are over."""
@@ -92,20 +93,20 @@ class _Engine:
         return replace(trainer.state, best_model_checkpoint=best, stateful_callbacks=stateful)
 
 
-def _has_own_names(folder: Path, model: Any) -> bool:
-    """Return whether the saved weights have the model's names.
+def _load_renamed_weights(trainer: Any, folder: Path) -> None:
+    """Load the weights that a resumed trainer has left out.
 
     Some models are saved under the names of an older version. `from_pretrained` translates them, but
-    `Trainer` would silently resume without those weights.
+    `Trainer` goes on without those weights.
     """
-    from safetensors import safe_open
-
-    names = {name.replace("_orig_mod.", "") for name in model.state_dict()}
+    model, saved = trainer.model, set[str]()
+    if not isinstance(model, PreTrainedModel) or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        return
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:
-            if not names.issuperset(file.keys()):
-                return False
-    return True
+            saved.update(file.keys())
+    if not saved.issubset(model.state_dict()):
+        model.load_state_dict(type(model).from_pretrained(folder).state_dict())
 
 
 class SchussCallback(TrainerCallback):
@@ -123,6 +124,8 @@ class SchussCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._training.note_model(self._trainer.model)  # `model_init` has made a new one
         self._training.validate_on(_data_sets(self._trainer.eval_dataset))
+        if self._training.resumed:
+            _load_renamed_weights(self._trainer, Path(_info().checkpoint))
         self._training.begin(_Engine(self._trainer))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
