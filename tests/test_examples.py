@@ -4,6 +4,8 @@ import itertools
 import math
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+from schuss.orchestrator.command import OutputReader
 from schuss.orchestrator.study.loading import StudyFile
 from schuss.trainables import evaluate, train
 
@@ -43,9 +46,10 @@ def own_function(study):
 
 
 def test_every_study_file_is_in_the_list_and_has_a_test():
+    elsewhere = Path(__file__).with_name("test_framework_examples.py").read_text()
     for path in EXAMPLES.glob("*.yaml"):
         assert f"`{path.name}`" in (EXAMPLES / "README.md").read_text()
-        assert f"test_{path.stem}" in globals()
+        assert f"test_{path.stem}" in globals() or f"def test_{path.stem}(" in elsewhere
 
 
 def test_digits():
@@ -84,7 +88,9 @@ def test_pytorch_loop(tmp_path):
 
 def test_script():
     study, configs = load("script")
-    reports = list(study.command.run(next(configs), study.settings.metric))
+    _, *arguments = study.command.arguments(next(configs))
+    printed = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True).stdout
+    reports = OutputReader(study.settings.metric).feed(1, printed)
     assert [report["epoch"] for report in reports] == list(range(1, study.settings.epochs + 1))
     assert reports[-1]["val_loss"] < reports[0]["val_loss"]
 
