@@ -126,7 +126,8 @@ class TrialRun:
         self.sent_reports = 0
         self._has_params = False
         self._is_new = False  # if this object created the run, the trial cannot have logged params yet
-        self._counts_reports: bool | None = None
+        self._first_fraction: tuple[int, int] | None = None  # that report's number and step
+        self._scanned_records = self._last_whole_step = 0
         self._summary_revision = 0  # the revision whose summary was sent
         self._tags: dict[str, Any] = {}
         self._seen: set[tuple[str, int, str]] | None = None
@@ -242,8 +243,28 @@ class TrialRun:
                 yield name, step, logged_at, value
 
     def _steps(self, report: Record) -> list[int]:
-        """Return the steps of a record's points. MLflow needs whole ones, so fractions are counted."""
-        if self._counts_reports is None:
-            self._counts_reports = bool(self.trial.reports[0]["epochs"][0] % 1)
-        steps = report["numbers" if self._counts_reports and "numbers" in report else "epochs"]
-        return [math.ceil(step) for step in steps]
+        """Return the step of each report in a record.
+
+        The step is the trial's progress. MLflow accepts only whole steps, so from the first fractional
+        progress on, each report is one step after the one before it.
+        """
+        self._find_first_fraction()
+        first, step = self._first_fraction or (math.inf, 0)
+        return [
+            math.ceil(progress if number < first else step + number - first)
+            for number, progress in _numbered_progress(report)
+        ]
+
+    def _find_first_fraction(self) -> None:
+        """Scan the trial's records from its first, so that a new connection gives the same steps."""
+        while self._first_fraction is None and self._scanned_records < len(self.trial.reports):
+            for number, progress in _numbered_progress(self.trial.reports[self._scanned_records]):
+                if progress % 1:
+                    self._first_fraction = number, self._last_whole_step + 1
+                    break
+                self._last_whole_step = int(progress)
+            self._scanned_records += 1
+
+
+def _numbered_progress(report: Record) -> Iterator[tuple[int, float]]:
+    return zip(report.get("numbers") or report["epochs"], report["epochs"], strict=True)

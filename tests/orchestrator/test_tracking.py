@@ -2,15 +2,19 @@
 
 import math
 import shutil
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
 from mlflow.utils.validation import _validate_metric_name
 from recording import recording
 from services import mlflow_server, postgresql
 from trial_code import RESUMABLE, held
-from workspace import Workspace, wait_for
+from workspace import Workspace, free_port, wait_for
 
 from schuss.orchestrator.storage.stored_study import storage_of
 from schuss.orchestrator.tracking import entries
@@ -59,6 +63,46 @@ def test_sending_again_doubles_nothing(folder):
             copy(folder, run)
     folder.assert_mlflow_equals_journal()
     assert len(folder.runs()[1][1].data.params) == 150
+
+
+@pytest.mark.parametrize(
+    ("settings", "progress", "steps"),
+    [
+        ({}, [1.0, 2.0, 4.0], [1, 2, 4]),
+        ({}, [0.25, 0.5, 1.0, 1.25], [1, 2, 3, 4]),
+        ({}, [0, 0.25, 0.5, 1.0], [0, 1, 2, 3]),
+        ({}, [2.0, 4.0, 4.5, 5.0], [2, 4, 5, 6]),
+        ({"progress": {"key": "step", "max": 1200}}, [400, 800, 1200], [400, 800, 1200]),
+        ({"progress": {"key": "share", "max": 1}}, [0.1, 0.5, 1.0], [1, 2, 3]),
+    ],
+)
+def test_each_report_has_a_step_of_its_own_also_when_sent_again(folder, settings, progress, steps):
+    with recording(folder.write(**settings).study) as run:
+        trial = run.begin()
+        for number, epoch in enumerate(progress, 1):
+            fields = {"numbers": [number], "epochs": [epoch], "times": [float(number)], "seconds": 1.0}
+            run.record("reports", trial=trial, metrics={"loss": [1 / number]}, **fields)
+            copy(folder, run)
+        run.record("end", trial=trial, state="completed")
+        folder.client().set_tag(folder.runs()[0].info.run_id, "schuss.synced", 0)
+        copy(folder, run)
+    points = folder.client().get_metric_history(run.history.trials[trial].run_id, "loss")
+    assert [point.step for point in sorted(points, key=lambda point: point.timestamp)] == steps
+
+
+def test_a_connection_error_is_recognised_by_its_type(monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    target = Target(f"http://127.0.0.1:{free_port()}", "experiment", None)
+    with pytest.raises(MlflowException) as caught:
+        MlflowClient(target.uri).get_experiment_by_name(target.experiment)
+    assert target.explain(caught.value) == "Connection refused"
+    assert target.explain(MlflowException("bad tag: [Errno 2] x")) == "bad tag: [Errno 2] x"
+
+
+def test_the_drivers_side_imports_no_mlflow():
+    modules = ", ".join(f"schuss.orchestrator.tracking.{name}" for name in ("tracker", "target", "ui"))
+    code = f"import sys, {modules}; assert not {{'mlflow', 'sqlalchemy'}} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-P", "-c", code], check=True)
 
 
 def test_a_run_that_the_user_deleted_is_left_alone(folder):
