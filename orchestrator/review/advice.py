@@ -265,7 +265,7 @@ def _divergence_advice(analysis: Analysis) -> Iterator[Advice]:
 
 def _failure_advice(analysis: Analysis) -> Iterator[Advice]:
     """Quote the most common error if a tenth or more of the trials failed."""
-    trials = analysis.history.trials.values()
+    trials = [trial for trial in analysis.history.trials.values() if not trial.is_outdated]
     errors = [(trial.error or "").partition("\n")[0] for trial in trials if trial.state == "failed"]
     if errors and len(errors) >= len(trials) / 10:
         # Ignore numbers, since the same error may quote each trial's own sizes.

@@ -147,7 +147,8 @@ def front(analysis: Analysis) -> Canvas | None:
 
 def timeline(analysis: Analysis) -> Canvas | None:
     """Plot each attempt at a trial as a bar, by node and GPU."""
-    trials = analysis.history.trials.values()
+    # Trials of newer code than the best one's are shown, since they may be running now.
+    trials = [trial for trial in analysis.history.trials.values() if trial.age <= analysis.age]
     attempts = sorted(
         ((attempt, trial) for trial in trials for attempt in trial.attempts), key=lambda pair: pair[0].start
     )

@@ -35,10 +35,8 @@ _FIRST_RENDER_SECONDS, _MIN_RENDER_INTERVAL_SECONDS = 20.0, 30.0
 _CPU_SHARE = 0.05  # of one core
 _NICENESS = 10
 _RENDER_TIMEOUT_SECONDS = 600.0
-
 _MAX_DESCRIPTION_LENGTH = 5000  # older servers truncate a longer tag
 _MAX_LIST_ITEMS = 10
-
 _MAX_PARAMETER_COLUMNS = 24
 
 
@@ -67,13 +65,11 @@ class Overview:
         self._run_id, self._clock = run_id, clock
         self._tags = dict(parent.initial_tags)
         self._rendered, self._error = RenderedReport(), ""
-        self._rendered_fingerprint = self._tags.get(
-            _RENDERED_TAG, ""
-        )  # the fingerprint of the present pictures
+        self._rendered_fingerprint = self._tags.get(_RENDERED_TAG, "")
         self._worker: subprocess.Popen[bytes] | None = None
         self._job: tuple[str, Future[RenderedReport | str]] | None = None  # with its fingerprint
         self._uploader = ThreadPoolExecutor(1)
-        self._cached_fingerprint = (0, "")  # the cached fingerprint, after its revision
+        self._cached_fingerprint = (0, "")  # a revision and its fingerprint
         self._next_description = 0.0
         self._next_render: float | None = None
         self._has_seen_it_run = self._has_view = False
@@ -111,10 +107,9 @@ class Overview:
         if self._cached_fingerprint[0] != history.revision:
             latest = max((trial.revision for trial in history.trials.values()), default=0)
             parts = [latest, history.run["settings"], history.stop.get("state"), history.stop.get("reason")]
-            self._cached_fingerprint = (
-                history.revision,
-                hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12],
-            )
+            parts += sorted(version for version, age in history.ages.items() if age)  # the outdated ones
+            digest = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]
+            self._cached_fingerprint = history.revision, digest
         return self._cached_fingerprint[1]
 
     def _start_final_render(self) -> None:
@@ -252,7 +247,7 @@ def _blocks(
 
 
 def _bullet_list(title: str, items: Iterable[str]) -> str:
-    """Format a titled list. A table is no option, because the UI leaves no space between its columns."""
+    """Format a titled list. The UI would draw a table with no space between its columns."""
     return f"**{title}**\n\n" + "\n".join(f"- {item}" for item in items)
 
 

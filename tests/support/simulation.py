@@ -69,7 +69,8 @@ class Simulation:
         self._lines.clear()
         return self
 
-    def begin(self, after=0):
+    def begin(self, after=0, **more):
+        """Start another run of the study. With `version=1`, its code has changed."""
         self._now += after
         study = self.study
         self.record(
@@ -79,6 +80,7 @@ class Simulation:
             code={},
             commit="c0ffee",
             versions="",
+            **more,
         )
         return self.save()
 

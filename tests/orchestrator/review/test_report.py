@@ -156,7 +156,10 @@ def test_the_pictures_show_the_journal(trained):
     history, drawn = trained.history, figures(trained)
     by_trials, by_compute = drawn["progress"].axes
     (line,) = [line for line in by_trials.lines if line.get_label() == "best so far"]
-    assert line.get_xydata().tolist() == [[each.trials, each.value] for each in history.best_so_far]
+    # Until a trial has completed, the leader is a stopped one, whose value is not comparable.
+    first = min(trial.revision for trial in history.trials.values() if trial.state == "completed")
+    leaders = [[each.trials, each.value] for each in history.best_so_far if each.revision >= first]
+    assert line.get_xydata().tolist() == leaders
     assert by_compute.get_xlabel() == "GPU minutes spent"
     assert by_compute.lines[-1].get_xdata()[-1] == pytest.approx(history.trial_seconds / 60)
     (curves,) = drawn["curves"].axes

@@ -51,7 +51,9 @@ def test_trials_without_the_value_come_last(trained, name):
 @pytest.mark.parametrize("mode", ["min", "max"])
 def test_the_value_sorts_from_the_best(simulate, mode):
     study = simulate(lambda c, _: c["x"], space={"x": UNIT}, trials=6, mode=mode).finish()
-    assert rows(study, "--sort", "value", "--limit", "1") == [json.loads(schuss("best", study, "--json"))]
+    best = json.loads(schuss("best", study, "--json"))
+    assert (best.pop("caveats"), best.pop("files").keys()) == ([], {"artifacts"})
+    assert rows(study, "--sort", "value", "--limit", "1") == [best]
     assert rows(study, "--sort", "loss") == rows(study, "--sort", "-value")[::-1]
 
 
