@@ -26,7 +26,7 @@ class Interrupted(SchussError):
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Gives what went wrong with a cluster an exit status."""
+    """Raise a cluster's errors as `InputError`, which gives them an exit status."""
     try:
         yield
     except ClusterError as error:

@@ -27,17 +27,18 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print strict JSON.")]
 
 
 def load(path: Path, overrides: list[str] | None) -> "StudyFile":
+    """Read a study file with the overrides of `--set`."""
     from schuss.orchestrator.study.study_file import StudyFile
 
     return StudyFile.load(path, overrides or ())
 
 
 def say(text: str) -> None:
-    """Progress and errors go to standard error, which leaves standard output to results."""
+    """Print progress or an error to standard error, which leaves standard output to the results."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
 def command_for(study: "StudyFile", command: str) -> str:
-    """A command line that finds the same stored study."""
+    """Return a command line that finds the same stored study."""
     placing = [item for item in study.overrides if item.partition("=")[0].strip() in ("name", "storage")]
     return shlex.join(["schuss", command, str(study.document.path), *(f"--set={item}" for item in placing)])

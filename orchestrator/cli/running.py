@@ -24,7 +24,7 @@ def run(
 ) -> None:
     """Run a study. The same command resumes it, and a larger budget extends it."""
     from schuss.orchestrator.execution.run import run_study
-    from schuss.orchestrator.review.winner import best_as_text
+    from schuss.orchestrator.review.best import best_as_text
     from schuss.orchestrator.tracking.target import Target
 
     study = load(file, overrides)
@@ -43,6 +43,10 @@ def check(file: StudyPath, overrides: Overrides = None) -> None:
 
     study = load(file, overrides)
     study.check_code()
+    if study.settings.has_custom_searcher:
+        from schuss.orchestrator.execution.custom_search import check_searcher
+
+        check_searcher(study)
     settings, space, rng = study.settings, study.space, np.random.default_rng(study.settings.seed)
     goal = " and ".join(
         f"{mode}imise {name}" for name, mode in zip(settings.metrics, settings.modes, strict=True)
@@ -86,7 +90,7 @@ def add(
 @app.command()
 def sync(file: StudyPath, overrides: Overrides = None) -> None:
     """Send MLflow what it still lacks of a study."""
-    from schuss.orchestrator.tracking.client import sync
+    from schuss.orchestrator.tracking.tracker import sync
 
     sync(load(file, overrides), say)
     say("MLflow has the whole study.")

@@ -15,12 +15,13 @@ def most_parallel(settings: Settings) -> float:
     """Return the limit on simultaneous trials that the study sets itself."""
     if settings.parallel:
         return min(settings.parallel, settings.trials or math.inf)
-    if settings.trials and settings.searcher in ("gp", "tpe"):
+    if settings.trials and settings.searcher not in ("random", "grid"):
         return max(1, settings.trials // _TRIALS_PER_SLOT)
     return settings.trials or math.inf
 
 
 def reason_for_no_new_trial(history: History) -> str | None:
+    """Return why the budget or the target allows no further trial, if that is so."""
     settings, leader = history.settings, history.leader
     if leader and history.has_reached_target:
         return f"trial {leader.number} reached the target of {settings.target:g}"

@@ -38,16 +38,20 @@ _END_FIELDS = (
 
 
 class Journal(Protocol):
+    """Where the controller writes its decisions."""
+
     history: History
 
-    def record(self, event: str, **fields: Any) -> Trial | None: ...
+    def record(self, event: str, **fields: Any) -> Trial | None:
+        """Store an event, apply it to the history, and return the trial that it changed."""
 
 
 class Search(Protocol):
     """Chooses configs and stops weak trials. A new one has learnt all that the history holds."""
 
     @property
-    def reason_to_end(self) -> str | None: ...
+    def reason_to_end(self) -> str | None:
+        """Why the search has nothing more to suggest, if that is so."""
 
     def suggest(self, number: int) -> tuple[dict[str, Any], dict[str, Any]] | None:
         """Return a config and why it was chosen, or None if there is none to give now."""
@@ -64,13 +68,18 @@ class Search(Protocol):
     def report(self, trial: Trial, epoch: float, value: float) -> bool:
         """Learn a value of the metric, and return whether the trial should go on."""
 
-    def finish(self, trial: Trial) -> None: ...
+    def finish(self, trial: Trial) -> None:
+        """Learn that a trial has ended."""
 
 
 class Listener(Protocol):
-    def notice(self, text: str) -> None: ...
+    """Hears what the user should be told."""
 
-    def trial_ended(self, trial: Trial) -> None: ...
+    def notice(self, text: str) -> None:
+        """Show a message."""
+
+    def trial_ended(self, trial: Trial) -> None:
+        """Show how a trial has ended."""
 
 
 class Controller:
@@ -117,6 +126,7 @@ class Controller:
 
     @property
     def is_out_of_time(self) -> bool:
+        """Whether the study's `time` is spent."""
         return self._seconds_left <= 0
 
     @property
@@ -154,7 +164,7 @@ class Controller:
         if batch.start:
             self.started.add(number)
             if self._deadline is None:  # only now, since workers can take minutes to come
-                self._deadline = self._clock() + self._seconds_left
+                self._deadline = self._clock() - batch.seconds + self._seconds_left
             self._rewind(trial, "start", seconds=seconds, **vars(batch.start))
         if batch.rewind is not None:
             self._rewind(trial, "rewind", reports=batch.rewind)
@@ -201,6 +211,8 @@ class Controller:
 
     def _take_confirmation(self) -> Trial | None:
         if self._confirmations is None:
+            if not self.reason_to_end:  # the searcher has only paused
+                return None
             if any(trial.confirms is None for trial in self._history.unfinished.values()):
                 return None
             self._confirmations = deque(budget.to_confirm(self._history))
@@ -290,13 +302,18 @@ class Controller:
         self._search, self._confirmations = self._make_search(), None
         self._rechecks.clear()
         self._listener.notice(
-            f"Trial {recheck.number} did not give the value of trial {original.number}, so the earlier values do not count."
+            f"Trial {recheck.number} did not give the value of trial {original.number}, so the "
+            "earlier values do not count."
             if original.is_outdated
-            else f"Trial {recheck.number} gave the value of trial {original.number} again, so the earlier values count."
+            else f"Trial {recheck.number} gave the value of trial {original.number} again, so the "
+            "earlier values count."
         )
 
     def _drop_files(self, trial: Trial, outcome: Outcome) -> None:
-        """Remove the large files that a trial's end has made needless. A failed trial may yet go on from its own."""
+        """Remove the large files that a trial's end has made needless.
+
+        A failed trial may yet go on from its own.
+        """
         for number in outcome.spare_checkpoints:
             self._remove(f"{trial_key(trial.number)}/{CHECKPOINTS}/{number}")
         if trial.state == "failed" or (trial.is_scored and self._settings.keep_checkpoints == "all"):
@@ -322,20 +339,26 @@ class Controller:
         self._last_outputs = None if same else (trial.config, digests)
         if tops := sorted({name.replace("_parent/", "../") for name in map(_top_of, same)}):
             self._listener.notice(
-                f"Every trial fetches or builds the same data in {listed(tops)}, since each has a folder of its own. "
+                f"Every trial fetches or builds the same data in {listed(tops)}, since each has a "
+                "folder of its own. "
                 f"To keep one copy, add `shared: [{', '.join(tops)}]` to the study file."
             )
 
     def _raise_if_fatal(self, trial: Trial, outcome: Outcome) -> None:
-        """Raise for a fault that is not the trial's own. The trial stays unfinished, and so runs again later."""
+        """Raise for a fault that is not the trial's own.
+
+        The trial stays unfinished, and so runs again later.
+        """
         if outcome.cause == "import" and not self._has_values:
             raise InputError(f"{self._settings.trainable} cannot be loaded: {outcome.error}")
         if outcome.cause == "disk":
             raise SchussError(f"{outcome.error}. The journal is intact, and the same command goes on.")
         if outcome.cause == "shared file":
             raise SchussError(
-                f"{outcome.error} was changed while trial {trial.number} ran. It is too large to copy, so all trials "
-                "reach it through a link, and they could see each other's writes. If the trials write it, move it out "
+                f"{outcome.error} was changed while trial {trial.number} ran. It is too large to "
+                "copy, so all trials "
+                "reach it through a link, and they could see each other's writes. If the trials "
+                "write it, move it out "
                 "of the study's folder. If they are meant to share it, list it under `shared`."
             )
 

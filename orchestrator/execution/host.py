@@ -42,10 +42,12 @@ class Plan:
 
     @property
     def bundle(self) -> dict[str, float]:
+        """Each worker's resources, under Ray's names."""
         return self.task.resources
 
     @property
     def gpus(self) -> float:
+        """The GPUs of each worker."""
         return self.bundle.get("GPU", 0)
 
 
@@ -73,14 +75,17 @@ class Host:
         return folder
 
     def place(self, folder: TrialFolder) -> Start:
+        """Return where this worker runs, and the report that its attempt goes on from."""
         gpus = [str(gpu) for gpu in ray.get_gpu_ids()] if self._plan.gpus else []
         return Start(folder.resumed_from or 0, ray.util.get_node_ip_address(), gpus)
 
     def close(self) -> None:
+        """End this worker's processes, and remove its folder."""
         if slot := vars(self).pop("slot", None):
             slot.close()
 
     def environment(self) -> dict[str, str]:
+        """Return the environment variables of this worker's trials."""
         plan = self._plan
         environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(max(1, int(plan.bundle["CPU"]))))
         environment |= plan.environment
@@ -89,11 +94,15 @@ class Host:
 
     @cached_property
     def slot(self) -> Slot:
+        """The place where this worker's trials run."""
         return Slot(self.task, self.project, scratch_folder(self._plan.token), self.environment())
 
     @cached_property
     def project(self) -> Project:
-        """The study's folder as this machine has it. What it lacks is fetched once, for all of its workers."""
+        """The study's folder as this machine has it.
+
+        What it lacks is fetched once, for all of its workers.
+        """
         plan, project, files = self._plan, self._plan.project, self._plan.driver_files
         assert project.snapshot
         if files is None or project.snapshot.exists():
@@ -118,7 +127,10 @@ class Host:
 
 
 def _fetch(files: HeadFiles, sources: dict[str, str], folder: Path) -> None:
-    """Fill a folder with the driver's files, unless another worker has. `sources` gives each name's path there."""
+    """Fill a folder with the driver's files, unless another worker has.
+
+    `sources` gives each name's path there.
+    """
     partial = folder.with_name(f"{folder.name}.partial")
     with FileLock(folder.with_name(f"{folder.name}.lock")):
         if folder.exists():

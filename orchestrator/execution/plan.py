@@ -1,7 +1,6 @@
 """Gathers what the workers must know of a study."""
 
 import os
-import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +18,6 @@ from schuss.orchestrator.storage.storage import Storage
 from schuss.orchestrator.study.study_file import StudyFile
 from schuss.orchestrator.tracking.target import Target
 from schuss.orchestrator.worker.project import Project
-from schuss.orchestrator.worker.scratch import scratch_folder
 from schuss.trainables.scoring import Scoring
 
 _HASH_SEEDS = 2**32
@@ -27,9 +25,17 @@ _HASH_SEEDS = 2**32
 
 @contextmanager
 def planned(
-    study: StudyFile, storage: Storage, target: Target, seed: int, embedded: dict[str, str] | None
+    study: StudyFile,
+    storage: Storage,
+    project: Project,
+    target: Target,
+    seed: int,
+    embedded: dict[str, str] | None,
 ) -> Iterator[Plan]:
-    """Yield the plan for one run. `embedded` is None on a cluster, and else the variables that trials get back."""
+    """Yield the plan for one run.
+
+    `embedded` is None on a cluster, and else the variables that trials get back.
+    """
     settings, token = study.settings, uuid.uuid4().hex[:12]
     server = start_file_server() if embedded is None else None
     is_folder = isinstance(storage.files, LocalFiles)
@@ -47,7 +53,7 @@ def planned(
             task=task_of(study, target.uri),
             environment={**_tracking_variables(target), **for_ray, **for_python, **settings.env},
             workers=settings.resources.workers,
-            project=project_of(study, storage, scratch_folder(token) / "snapshot"),
+            project=project,
             shared=settings.shared,
             code_files=list(study.sources.digests),
             driver_files=HeadFiles(server, Path(os.sep)) if server else None,
@@ -58,24 +64,12 @@ def planned(
         )
     finally:
         marker.unlink(missing_ok=True)
-        shutil.rmtree(scratch_folder(token), ignore_errors=True)
         if server:
             ray.kill(server)
 
 
-def project_of(study: StudyFile, storage: Storage, snapshot: Path) -> Project:
-    """Freeze the study's folder as it is now."""
-    root = storage.root
-    ours = [root, *(root / name for name in ("studies", "locks"))]
-    project = Project.scan(
-        study.folder, study.settings.shared, [*study.sources.digests, *study.sources.inputs], ours
-    )
-    project.study_file = study.document.path.name
-    project.freeze(snapshot)
-    return project
-
-
 def task_of(study: StudyFile, tracking_uri: str) -> Task:
+    """Return what every trial of the study does."""
     settings, configured = study.settings, {*study.space.parameters, *study.space.constants}
     constrained = {name for rule in study.constraints[1] for name in rule.names} - configured
     return Task(

@@ -11,13 +11,15 @@ from rich.text import Text
 
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.trial import Trial
-from schuss.orchestrator.review.caveats import caveats, position
+from schuss.orchestrator.review.summary import caveats, position
 from schuss.orchestrator.wording import config_line, duration, number, printable
 
 _REDRAW_SECONDS = 0.5
 
 
 class Progress:
+    """Shows a running study on standard error."""
+
     def __init__(self, history: History, quiet: bool = False) -> None:
         self._history = history
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False)
@@ -35,9 +37,11 @@ class Progress:
             self._live.stop()
 
     def notice(self, text: str, style: str | None = None) -> None:
+        """Print a line that stays."""
         self._console.print(printable(text), style=style, soft_wrap=True)
 
     def trial_ended(self, trial: Trial) -> None:
+        """Print how a trial has ended. Under the live summary, only failures and new bests are printed."""
         is_best = trial is self._history.best
         if self._live and not is_best and not trial.error:
             return
@@ -53,11 +57,13 @@ class Progress:
         self.notice(line, "red" if trial.error else "green" if is_best else None)
 
     def refresh(self, running: int) -> None:
+        """Redraw the live summary if that is due."""
         if self._live and time.monotonic() > self._next_redraw:
             self._next_redraw = time.monotonic() + _REDRAW_SECONDS
             self._live.update(self._summary(running), refresh=True)
 
     def finishing(self) -> None:
+        """Say that only the copy to MLflow is left."""
         if self._live:
             self._live.update(Text("Sending the rest to MLflow."), refresh=True)
 

@@ -23,7 +23,7 @@ Earlier = Iterable[tuple[dict[str, Any], float | None]]
 
 
 def read_prior(study: StudyFile, index: int) -> dict[str, Any]:
-    """The mode of one entry of `warm_start`, and its trials in the terms of this study's parameters."""
+    """Return the mode of one entry of `warm_start`, and its trials with this study's parameters."""
     source = study.settings.warm_start[index]
     try:
         mode, earlier = _read(study, source)
@@ -74,14 +74,15 @@ def _from_mlflow(study: StudyFile, source: Experiment) -> Iterator[tuple[dict[st
     with variables({"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", **QUIET_MLFLOW}):
         from mlflow import MlflowClient
 
-        from schuss.orchestrator.tracking.connection import search
-        from schuss.orchestrator.tracking.entries import NESTED_TAG
+        from schuss.orchestrator.tracking.entries import NESTED_TAG, search_runs
 
         try:
             client = MlflowClient(target.uri)
             experiment = client.get_experiment_by_name(source.experiment)
             runs = (
-                list(islice(search(client, experiment.experiment_id, ""), _MOST_RUNS)) if experiment else None
+                list(islice(search_runs(client, experiment.experiment_id, ""), _MOST_RUNS))
+                if experiment
+                else None
             )
         except Exception as error:  # each kind of tracker has its own
             raise InputError(f"MLflow at {target} cannot be read: {target.explain(error)}") from None
@@ -101,7 +102,7 @@ def _from_mlflow(study: StudyFile, source: Experiment) -> Iterator[tuple[dict[st
 
 
 def _parse(text: str) -> Any:
-    """MLflow keeps what `str` made of a value."""
+    """Turn a param back into a value. MLflow keeps what `str` made of it."""
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         value = ast.literal_eval(text)
         if isinstance(value, bool | int | float | list | dict | None):

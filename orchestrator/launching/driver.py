@@ -25,7 +25,7 @@ _FRESH_STARTS, _KEPT_RESULTS = "fresh-starts", "kept-results"
 def run(config: dict[str, Any], study_text: bytes) -> None:
     """Put the study file into the uploaded folder, run the study there, and print its best config."""
     from schuss.orchestrator.execution.run import run_study
-    from schuss.orchestrator.review.winner import best_as_text
+    from schuss.orchestrator.review.best import best_as_text
     from schuss.orchestrator.study.study_file import StudyFile
 
     Path(STUDY_FOLDER).mkdir(exist_ok=True)

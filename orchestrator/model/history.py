@@ -78,6 +78,7 @@ class History:
 
     @property
     def has_reached_target(self) -> bool:
+        """Whether a trial of the present code has reached the study's `target`."""
         target, leader = self.settings.target, self.leader
         if target is None or leader is None or leader.value is None or any(self.goal.tier(leader)):
             return False
@@ -100,12 +101,15 @@ class History:
         )
 
     def contenders(self) -> list[Trial]:
+        """Return the trials whose values can be set against the leader's, the best first."""
         return [trial for trial in self.ranked() if self.is_contender(trial)]
 
     def front(self) -> list[Trial]:
+        """Return the Pareto front."""
         return self.goal.front(self.contenders())
 
     def confirmations(self) -> list[Confirmation]:
+        """Return how the top trials did on fresh seeds, the best first."""
         return self.goal.confirmations(filter(self.is_contender, self._confirmed.values()))
 
     def prior_for(self, source: str | Experiment) -> Record:

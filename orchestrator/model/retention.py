@@ -32,7 +32,7 @@ def worth_keeping(history: History, candidates: list[Trial]) -> list[Trial]:
 
 
 def has_large_files(history: History, trial: Trial) -> bool:
-    """Return whether the storage should still hold the checkpoint and large outputs of a trial that has ended."""
+    """Return whether the storage still holds the checkpoint and large outputs of a finished trial."""
     if trial.state == "failed" or (trial.is_scored and history.settings.keep_checkpoints == "all"):
         return True
     return any(trial is kept for kept in worth_keeping(history, history.ranked()))

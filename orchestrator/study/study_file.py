@@ -50,6 +50,7 @@ class StudyFile:
 
     @cached_property
     def folder(self) -> Path:
+        """The folder that the study file lies in."""
         return self.document.path.absolute().parent.resolve()
 
     @cached_property
@@ -61,6 +62,7 @@ class StudyFile:
 
     @cached_property
     def command(self) -> Command | None:
+        """The study's `command`, if it has one."""
         line, settings = self.settings.command, self.settings
         return (
             None if line is None else Command(line, settings.command_style, self.folder, settings.config_file)
@@ -68,6 +70,7 @@ class StudyFile:
 
     @cached_property
     def sources(self) -> Sources:
+        """The user's source and input files."""
         entry = self.command.words if self.command else [self.settings.trainable or ""]
         values = chain.from_iterable(self._listed_values.values())
         texts = [text for value in values for text in (value if isinstance(value, list) else [value])]
@@ -75,6 +78,12 @@ class StudyFile:
         functions = [text for text in texts if ":" in text]  # such as `model: my.py:build`
         outputs = [self.document.path.name, *filter(None, [self.settings.metric_file])]
         return find_sources([*entry, *functions], self.folder, [*entry[1:], *entry[:1], *texts], outputs)
+
+    @cached_property
+    def searcher_sources(self) -> Sources:
+        """The files behind the user's own searcher. Only the driver runs them, so they affect no value."""
+        settings = self.settings
+        return find_sources([settings.searcher] if settings.has_custom_searcher else [], self.folder)
 
     @property
     def _listed_values(self) -> dict[str, list[Any]]:
@@ -110,21 +119,25 @@ class StudyFile:
         return max(values) if values and all(type(value) is int and value > 0 for value in values) else None
 
     def trial_config(self, suggested: dict[str, Any]) -> dict[str, Any]:
+        """Return a suggested config with what the study adds to it."""
         epochs = self.settings.epochs
         return suggested if epochs is None else {**suggested, "epochs": epochs}
 
     @cached_property
     def restore(self) -> Callable[[Any], Any]:
-        """Gives a config from the journal the keys that it had before."""
+        """A function that gives a config from the journal the keys that it had before it was stored."""
         return config_restorer(self.settings.space)
 
     @cached_property
     def constraints(self) -> tuple[list[Constraint], list[Constraint]]:
-        """Those on parameters, and those on results."""
+        """The constraints on parameters, and those on results."""
         return split_constraints(self.space, self.settings.constraints)
 
     def complete(self, values: Mapping[str, Any], fill: Any = None) -> dict[str, Any]:
-        """A whole config with these values. Raises ValueError if the space or a constraint forbids them."""
+        """Return a whole config with these values.
+
+        Raises ValueError if the space or a constraint forbids it.
+        """
         fill = np.full(len(self.space.parameters), 0.5) if fill is None else fill
         point, config = self.space.complete(values, fill)
         if broken := Region(self.space, self.constraints[0]).broken_by(point, config):
@@ -132,11 +145,13 @@ class StudyFile:
         return config
 
     def check_code(self) -> None:
-        try:
-            if self.settings.trainable:
-                check_trainable(self.settings.trainable, self.folder)
-        except InputError as error:
-            raise self.document.error(("trainable",), str(error)) from None
+        """Raise InputError if the trainable or the searcher is missing, or has a syntax error."""
+        for key, reference in (("trainable", self.settings.trainable), ("searcher", self.settings.searcher)):
+            try:
+                if reference and ":" in reference:
+                    check_trainable(reference, self.folder)
+            except InputError as error:
+                raise self.document.error((key,), str(error)) from None
 
     def _check_settings_against_space(self) -> None:
         settings, error = self.settings, self.document.error
@@ -144,6 +159,11 @@ class StudyFile:
             raise error(("space", "epochs"), "is also set at the top of the file; keep one of the two")
         if settings.gamma is not None and settings.searcher != "tpe":
             raise error(("gamma",), "is a setting of searcher: tpe")
+        if settings.has_custom_searcher and settings.warm_start:
+            raise error(("warm_start",), "works only with a built-in searcher; list good configs under start")
+        if settings.has_custom_searcher and self.space.guesses:
+            name = next(iter(self.space.guesses))
+            raise error(("space", *name.split(".")), "a guess needs a built-in searcher; put it under start")
         if "CUDA_VISIBLE_DEVICES" in settings.env:
             raise error(("env", "CUDA_VISIBLE_DEVICES"), "Ray hands out the GPUs; set resources.gpus instead")
         try:
@@ -195,7 +215,7 @@ def _move_tuned_epochs(document: Document) -> None:
 
 
 def _as_meant(document: Document) -> dict[Any, Any]:
-    """Drops keys that were left empty, and takes names as they were typed: `1.10` is not `1.1`."""
+    """Return the file's values without empty keys, and with names as typed: `1.10` is not `1.1`."""
 
     def typed(value: Any, *keys: Any) -> Any:
         return document.texts.get(keys, value)
@@ -212,7 +232,7 @@ def _as_meant(document: Document) -> dict[Any, Any]:
         if isinstance(data[key], dict):
             data[key] = {name: typed(value, key, name) for name, value in data[key].items()}
     for key in data.keys() & {"score", "searcher", "command_style"}:
-        data[key] = data[key].lower() if isinstance(data[key], str) else data[key]
+        data[key] = data[key].lower() if isinstance(data[key], str) and ":" not in data[key] else data[key]
     if isinstance(data.get("mlflow"), dict):
         data["mlflow"] = {key: text or None for key, text in data["mlflow"].items()}
     if isinstance(data.get("command"), list):

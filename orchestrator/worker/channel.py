@@ -1,7 +1,8 @@
-"""The supervisor's ends of the connections to a trial: its requests, and a command's output."""
+"""The supervisor's ends of the connections to a trial: its requests, its output and its log."""
 
 import codecs
 import os
+import re
 import select
 import socket
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,9 @@ from schuss.orchestrator.model.messages import Task
 
 _PIPE_BYTES = 2**16
 _READS_AT_ONCE = 64  # more than a pipe holds, and yet no program can keep the supervisor reading for ever
+HEAD_BYTES, TAIL_BYTES = 10**6, 4 * 10**6
+_GAP = re.compile(rb"\n\[Schuss left out (\d+) bytes of output here\.\]\n")
+_GAP_ROOM = 100
 
 
 class RequestSocket:
@@ -54,6 +58,7 @@ class RequestSocket:
             self._connections.popitem()[1].close()
 
     def close(self) -> None:
+        """Close the socket and its connections."""
         self.disconnect()
         self._listener.close()
 
@@ -97,12 +102,35 @@ class CommandOutput:
         return reports + self._reader.finish() if is_final else reports
 
     def tail(self) -> list[str]:
+        """Return the last lines of output."""
         return self._reader.tail()
 
     def explain_no_report(self) -> str:
+        """Return the error of a command that gave no report."""
         return (self._file or self._reader).explain_no_report()
 
     def close(self) -> None:
+        """Close the pipes and the log."""
         self._log.close()
         for descriptor in self.descriptors:
             os.close(descriptor)
+
+
+def trim_log(log: Path, slack: int = 0) -> None:
+    """Cut the middle out of a log that has outgrown its limit by more than `slack` bytes.
+
+    The file keeps its identity, since the trial may have it open for appending.
+    """
+    with suppress(FileNotFoundError):
+        if log.stat().st_size <= HEAD_BYTES + _GAP_ROOM + TAIL_BYTES + slack:
+            return
+        with log.open("r+b") as file:
+            file.seek(HEAD_BYTES)
+            earlier = _GAP.match(file.read(_GAP_ROOM))
+            left_out = file.seek(-TAIL_BYTES, os.SEEK_END) - HEAD_BYTES
+            left_out += int(earlier[1]) - len(earlier[0]) if earlier else 0
+            tail, end = file.read(), file.tell()
+            file.seek(HEAD_BYTES)
+            file.write(b"\n[Schuss left out %d bytes of output here.]\n" % left_out + tail)
+            file.write(os.pread(file.fileno(), TAIL_BYTES, end))  # what has been added meanwhile
+            file.truncate()

@@ -15,8 +15,8 @@ from schuss.orchestrator.storage.files import (
     CHECKPOINTS,
     LARGE_OUTPUTS,
     LOG,
+    OFFLINE_FOLDER,
     OUTPUTS,
-    SPOOL,
     Files,
     link_or_copy,
 )
@@ -35,6 +35,7 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, status: os.stat_result) -> "Stamp":
+        """Return the stamp of a file with this status."""
         return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
 
 
@@ -94,6 +95,7 @@ class TrialFolder:
         """Make all that the trial has kept so far reach the storage."""
 
     def close(self) -> None:
+        """Remove what only the attempt needed."""
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def keep_checkpoint(
@@ -136,11 +138,13 @@ class TrialFolder:
         return True
 
     def checkpoint_numbers(self) -> list[int]:
+        """Return the reports that have a checkpoint, in order."""
         with suppress(FileNotFoundError):
             return sorted(int(path.name) for path in self.checkpoints.iterdir() if path.name.isdecimal())
         return []
 
     def newest_checkpoint(self, up_to: float) -> int | None:
+        """Return the newest checkpoint that is no later than a report."""
         return max((number for number in self.checkpoint_numbers() if number <= up_to), default=None)
 
     def thin_checkpoints(self, wanted: Iterable[int], up_to: float) -> None:
@@ -151,6 +155,7 @@ class TrialFolder:
             self.drop_checkpoints(number for number in numbers if number not in kept)
 
     def drop_checkpoints(self, numbers: Iterable[int]) -> None:
+        """Remove checkpoints."""
         with self._changing:
             for number in numbers:
                 # Renamed first, so that a kill cannot leave half of one to resume from.
@@ -178,6 +183,7 @@ class MirroredFolder(TrialFolder):
         self._sent: Stamps = {}  # what the storage has, by the name within the trial's folder
 
     def open(self, recorded: int, is_new: bool) -> None:
+        """Fetch the trial's files from the storage, and make the folder ready for an attempt."""
         shutil.rmtree(self.path, ignore_errors=True)
         if is_new:
             self._storage.remove(self._key)
@@ -193,7 +199,8 @@ class MirroredFolder(TrialFolder):
             self.publish()
 
     def publish(self) -> None:
-        stamps = self._stamps(self.path, [ARTIFACTS, OUTPUTS, LARGE_OUTPUTS, SPOOL])
+        """Send the storage what has changed, and remove there what has been dropped here."""
+        stamps = self._stamps(self.path, [ARTIFACTS, OUTPUTS, LARGE_OUTPUTS, OFFLINE_FOLDER])
         with suppress(FileNotFoundError):
             stamps[LOG] = Stamp.of(self.log.stat())
         for name, stamp in stamps.items():
@@ -205,6 +212,7 @@ class MirroredFolder(TrialFolder):
         self._remove(self._sent.keys() - stamps.keys())
 
     def close(self) -> None:
+        """Remove the worker's copy."""
         shutil.rmtree(self.path, ignore_errors=True)
 
     def _publish_checkpoints(self) -> Stamps:

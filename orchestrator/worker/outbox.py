@@ -2,6 +2,7 @@
 
 import threading
 import time
+from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import Any
 
@@ -11,7 +12,10 @@ _MOST_REPORTS = 2000  # in a batch, so that none holds up the controller for lon
 
 
 class Outbox:
-    """Holds the batch that is being filled. A report waits up to `batch_seconds` for others to travel with."""
+    """Holds the batch that is being filled.
+
+    A report waits up to `batch_seconds` for others to travel with.
+    """
 
     def __init__(self, start: Start, batch_seconds: float) -> None:
         self._batch, self._batch_seconds = Batch(start), batch_seconds
@@ -21,7 +25,12 @@ class Outbox:
         self._failure: BaseException | None = None
         self._position = start.reports, start.reports
 
+    def held(self) -> AbstractContextManager[Any]:
+        """Return a context in which no batch is taken, unless it is full."""
+        return self._changed
+
     def add(self, report: Report) -> None:
+        """Add a report, after waiting for room in the batch."""
         with self._changed:
             self._changed.wait_for(lambda: len(self._batch.reports) < _MOST_REPORTS)
             self._batch.reports.append(report)
@@ -57,6 +66,7 @@ class Outbox:
         return self._answers.get()
 
     def answer(self, value: Any) -> None:
+        """Give `ask` its answer."""
         self._answers.put(value)
 
     def end(self, outcome: Outcome | None, failure: BaseException | None = None) -> None:

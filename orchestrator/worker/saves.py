@@ -35,6 +35,7 @@ class SaveOrder:
 
     @property
     def may_save_after_reports(self) -> bool:
+        """Whether any file is, or may be, saved after its report."""
         return bool(self._undecided) or any(self._follows.values())
 
     def follows_report(self, path: str) -> bool | None:
@@ -42,6 +43,7 @@ class SaveOrder:
         return self._follows.get(series_of(path))
 
     def note_write(self, path: str, time: float, follows_report: bool | None = None) -> None:
+        """Note a write, with what its place in the code shows."""
         series = series_of(path)
         if not self._reports or follows_report is not None:
             self._follows[series] = bool(self._reports and follows_report)
@@ -51,6 +53,7 @@ class SaveOrder:
             self._undecided[series] = min(first, time), max(last, time)
 
     def is_nearer_to_last_report(self, written: float, now: float) -> bool:
+        """Return whether a write lies nearer in time to the last report than to now."""
         return written - self._last_report < now - written
 
     def decide(self, now: float) -> None:
@@ -69,4 +72,5 @@ class SaveOrder:
                 del self._undecided[series]
 
     def note_report(self, time: float) -> None:
+        """Note that the trial has gone on from a report."""
         self._reports, self._last_report = self._reports + 1, time

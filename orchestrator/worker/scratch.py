@@ -13,7 +13,7 @@ _PREFIX = "schuss-scratch-"
 
 @cache
 def scratch_folder(token: str) -> Path:
-    """It stays for as long as a process that has asked for it lives."""
+    """Return a private temporary folder, which stays for as long as a process that has asked for it lives."""
     folder = Path(tempfile.gettempdir(), _PREFIX + token)
     while not _hold(folder):
         pass
@@ -23,7 +23,7 @@ def scratch_folder(token: str) -> Path:
 
 
 def _hold(folder: Path) -> bool:
-    """False if another worker has removed it in the meantime."""
+    """Take a shared lock on the folder. Return False if another worker has removed it meanwhile."""
     folder.mkdir(mode=0o700, exist_ok=True)
     with suppress(FileNotFoundError):
         descriptor = os.open(folder, os.O_RDONLY)

@@ -14,15 +14,14 @@ from schuss.orchestrator.model import protocol
 from schuss.orchestrator.model.messages import Batch, Outcome, Question, Start
 from schuss.orchestrator.model.protocol import Finished, Source, Verdict
 from schuss.orchestrator.storage.files import files_under
-from schuss.orchestrator.worker import process_tree, trial_log
-from schuss.orchestrator.worker.attempt import Attempt, outcome_of_death
-from schuss.orchestrator.worker.channel import CommandOutput
+from schuss.orchestrator.worker import process_tree
+from schuss.orchestrator.worker.attempt import Attempt, Limits, outcome_of_death
+from schuss.orchestrator.worker.channel import TAIL_BYTES, CommandOutput, trim_log
 from schuss.orchestrator.worker.checkpoints import CheckpointWatcher
-from schuss.orchestrator.worker.limits import Limits
 from schuss.orchestrator.worker.outbox import Outbox
-from schuss.orchestrator.worker.outputs import OutputKeeper
 from schuss.orchestrator.worker.reports import ReportLog
 from schuss.orchestrator.worker.saves import SaveOrder, is_log
+from schuss.orchestrator.worker.working_folder import OutputKeeper
 
 _WATCH_SECONDS = 0.1
 _OUTPUT_SECONDS = 2.0  # between two copies of the outputs of a trial that can be resumed
@@ -66,6 +65,7 @@ class Supervisor:
             self._outputs.restore()
 
     def start(self) -> None:
+        """Start the trial, and the thread that watches it."""
         threading.Thread(target=self._supervise, daemon=True).start()
 
     def answer(self, value: Any) -> None:
@@ -146,6 +146,10 @@ class Supervisor:
                 if self._reports.ending and not is_told and self._is_counted(metrics, source):
                     self._stop_command()
                 return Verdict(not (self._reports.ending and is_told), counts)
+            case protocol.Training():
+                return self._reports.begin_training()
+            case protocol.Claim():
+                return self._reports.claim()
             case protocol.Writing():
                 self._before_write(request)
             case protocol.Saved() if self._attempt.is_leader:
@@ -164,6 +168,7 @@ class Supervisor:
                 self._limits.start_clock()
                 self._outbox.announce()
             case Finished():
+                self._limits.stop_clock()
                 self._finished, self._end_by = request, time.monotonic() + _EXIT_SECONDS
         return None
 
@@ -180,11 +185,12 @@ class Supervisor:
     def _report(self, metrics: dict[str, float], source: Source, checkpoint: Path | None = None) -> bool:
         """Take metrics, and return whether they count. If the trial must stop, `ending` is then set."""
         reports, now = self._reports, time.time()
-        if not reports.add(metrics, source):
-            return False
-        if self._attempt.is_leader and not self._is_ended_by_us:
-            self._checkpoints.on_report(reports.count, now, checkpoint)
-        self._outbox.note_position(reports.count, reports.scored)
+        with self._outbox.held():  # a report must not reach the journal before its checkpoint is kept
+            if not reports.add(metrics, source):
+                return False
+            if self._attempt.is_leader and not self._is_ended_by_us:
+                self._checkpoints.on_report(reports.count, now, checkpoint)
+            self._outbox.note_position(reports.count, reports.scored)
         if not reports.ending and reports.is_at_milestone and not self._outbox.ask(Question.GO_ON):
             reports.ending = Outcome("stopped", "early stopping")
         if not reports.ending and self._limits.is_out_of_time and not reports.has_reached_end:
@@ -213,7 +219,7 @@ class Supervisor:
         self._attempt.working.before_write(write.path, write.action)
 
     def _stop_command(self) -> None:
-        """Stop a command once it has saved what belongs to its last report, and at once if it reports again."""
+        """Stop a command once it has saved the files of its last report, or now if it reports again."""
         if self._end_by == math.inf and self._order.may_save_after_reports:
             self._end_by = time.monotonic() + _SAVE_SECONDS
         else:
@@ -227,7 +233,7 @@ class Supervisor:
         process_tree.send_signal(self._process.processes(), signal.SIGTERM)
 
     def _check(self) -> None:
-        trial_log.trim(self._folder.log, slack=trial_log.TAIL_BYTES)
+        trim_log(self._folder.log, slack=TAIL_BYTES)
         if not self._is_ended_by_us and (outcome := self._limits.broken()):
             if self._limits.has_timed_out and not self._task.command:
                 self._process.log_stack()
@@ -303,15 +309,15 @@ class Supervisor:
     def _failure(self, status: int) -> Outcome:
         if not self._output or not self._call.arguments:
             return outcome_of_death(status)
-        if status > 0:
-            self._checkpoints.on_error(self._reports.has_reached_end)
         outcome = outcome_of_death(status, self._call.arguments[0])
+        if status > 0 and outcome.cause is None:
+            self._checkpoints.on_error(self._reports.has_reached_end)
         if outcome.cause is None:
             outcome.error = "\n".join([f"{outcome.error}.", *self._output.tail()])
         return outcome
 
     def _keep_files(self, outcome: Outcome) -> Outcome:
-        trial_log.trim(self._folder.log)
+        trim_log(self._folder.log)
         if changed := self._attempt.project.changed_behind_link():
             return Outcome("failed", "shared file", changed)
         if outcome.state == "failed" and outcome.cause != "lost":

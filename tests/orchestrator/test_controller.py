@@ -209,5 +209,6 @@ def test_the_time_budget_counts_from_the_first_start(tmp_path):
 
 
 def test_the_controller_loads_neither_ray_nor_mlflow():
-    code = "import sys, schuss.orchestrator.controller.resume; sys.exit(bool({'ray', 'mlflow'} & sys.modules.keys()))"
+    code = "import sys, schuss.orchestrator.controller.resume\n"
+    code += "sys.exit(bool({'ray', 'mlflow'} & sys.modules.keys()))"
     subprocess.run([sys.executable, "-c", code], check=True)

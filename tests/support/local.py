@@ -8,11 +8,11 @@ from pathlib import Path
 from workspace import Workspace
 
 from schuss.orchestrator.controller.controller import Controller
-from schuss.orchestrator.execution.plan import project_of, task_of
-from schuss.orchestrator.execution.run_start import resumed
+from schuss.orchestrator.execution.plan import task_of
+from schuss.orchestrator.execution.run_start import frozen_project, resumed
 from schuss.orchestrator.execution.search import BuiltInSearch
 from schuss.orchestrator.model.messages import Question, Start
-from schuss.orchestrator.review.downloading import download_trial
+from schuss.orchestrator.review.best import download_trial
 from schuss.orchestrator.storage.files import files_under, trial_key
 from schuss.orchestrator.storage.stored_study import storage_of
 from schuss.orchestrator.worker.folder import MirroredFolder, TrialFolder
@@ -47,11 +47,14 @@ class LocalStudy(Workspace):
 
     def run(self, keep_results=False):
         study, self.notices, scratch = self.study, [], Path(tempfile.mkdtemp())
-        with resumed(study, self.notice, keep_results=keep_results) as journal:
+        with (
+            resumed(study, self.notice, keep_results=keep_results) as journal,
+            frozen_project(study, journal.storage) as project,
+        ):
             environment = os.environ | {"NOTES": str(self.notes), "OMP_NUM_THREADS": "1"} | study.settings.env
             slot = Slot(
                 task_of(study, ""),
-                project_of(study, journal.storage, scratch / "snapshot"),
+                project,
                 scratch,
                 environment,
             )

@@ -57,7 +57,12 @@ def test_no_trial_sees_what_another_wrote(local, is_script):
 
 def test_torch_saves_over_a_large_file_of_the_study_in_private(local):
     fill(local.folder, {"best.pt": LARGE})
-    code = "import torch\ndef fit(config):\n    torch.save(config['x'], 'best.pt')\n    return torch.load('best.pt')"
+    code = """
+        import torch
+        def fit(config):
+            torch.save(config["x"], "best.pt")
+            return torch.load("best.pt")
+    """
     assert all(trial.value == trial.config["x"] for trial in local.write(code, trials=2).run())
     assert_unchanged(local.folder, {"best.pt": LARGE})
 

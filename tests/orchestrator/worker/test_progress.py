@@ -32,7 +32,8 @@ def test_a_scripts_summary_after_its_last_epoch_is_no_report(local):
 JUDGED = """
     def fit(config):
         for step in range(1, {steps} + 1):
-            yield {{"train_loss": 1, {extra}}} | ({{"loss": config["x"] + 1 / step}} if step % {every} == 0 else {{}})
+            loss = None if step % {every} else config["x"] + 1 / step
+            yield {{"train_loss": 1, "loss": loss, {extra}}}
 """
 
 

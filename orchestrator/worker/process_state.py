@@ -1,4 +1,4 @@
-"""Resets a process between two trials, for studies with `reuse_process`."""
+"""The state of a function's process: its use of the GPU, and its reset under `reuse_process`."""
 
 import gc
 import os
@@ -93,3 +93,26 @@ def _children() -> set[int]:
             if "multiprocessing.resource_tracker" not in " ".join(child.cmdline()):
                 found.add(child.pid)
     return found
+
+
+def _torch_on_gpu() -> ModuleType | None:
+    """Return the torch module if this process has initialised CUDA."""
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
+
+
+def wait_for_gpu() -> None:
+    """Wait for the GPU. A kernel's fault is raised only at a wait, and must fail its own trial."""
+    if torch := _torch_on_gpu():
+        torch.cuda.synchronize()
+
+
+def take_gpu_usage() -> dict[str, float]:
+    """Return the peak of GPU memory since the last call."""
+    if not (torch := _torch_on_gpu()):
+        return {}
+    devices = range(torch.cuda.device_count())
+    peak = sum(map(torch.cuda.max_memory_allocated, devices))
+    for device in devices:
+        torch.cuda.reset_peak_memory_stats(device)
+    return {"peak_gpu_memory_mb": round(peak / 1e6)}
