@@ -4,13 +4,16 @@ PACKAGES := cluster common orchestrator searchers trainables
 OLDEST := .venv/oldest
 OLDEST_TESTS := tests/test_oldest.py tests/orchestrator/test_ray_internals.py
 
-.PHONY: demo test test-oldest lint setup setup-oldest
+.PHONY: demo test test-slow test-oldest lint setup setup-oldest
 
 demo: setup
 	$(BIN)/schuss run examples/digits.yaml
 
 test: setup
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not slow"
+
+test-slow: setup
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow
 
 test-oldest: setup-oldest
 	$(OLDEST)/bin/pytest $(OLDEST_TESTS)

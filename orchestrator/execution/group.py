@@ -52,7 +52,7 @@ class DistributedAttempt:
 
     def __init__(self, plan: Plan, assignment: Assignment) -> None:
         self._plan = plan
-        mailbox = ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=on_this_node())
+        mailbox: Any = ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=on_this_node())
         self._mailbox: Any = mailbox.remote()
         self._next = self._mailbox.get.remote("batches")
         self._owes_reply = False
@@ -99,10 +99,11 @@ class DistributedAttempt:
             outcome.error = values["error"]
 
     def _train(self, config: MemberConfig) -> None:
-        from ray.train import RunConfig, ScalingConfig, WorkerGroupError
+        from ray import train
         from ray.train.torch import TorchConfig, TorchTrainer
 
         plan = self._plan
+        run_config: Any = train.RunConfig  # Ray chooses this class as it loads, and its types name another
         early = {name: value for name, value in plan.environment.items() if name.startswith(_EARLY_VARIABLES)}
         with tempfile.TemporaryDirectory(prefix="schuss-") as scratch:
             try:
@@ -111,18 +112,18 @@ class DistributedAttempt:
                     train_loop_config={"config": config},
                     # NCCL refuses two workers on one GPU.
                     torch_config=TorchConfig(backend="nccl" if plan.gpus >= 1 else "gloo"),
-                    scaling_config=ScalingConfig(
+                    scaling_config=train.ScalingConfig(
                         num_workers=plan.workers,
                         use_gpu=plan.gpus > 0,
                         resources_per_worker=dict(plan.bundle),
                     ),
-                    run_config=RunConfig(uuid.uuid4().hex, scratch, worker_runtime_env={"env_vars": early}),
+                    run_config=run_config(uuid.uuid4().hex, scratch, worker_runtime_env={"env_vars": early}),
                 ).fit()
             except Exception as error:
                 detail = str(error).strip().rpartition("\n")[2][:500]
                 if not ray.get(self._mailbox.values.remote()):
                     self._failure = f"its workers did not start: {detail}"
-                elif isinstance(error, WorkerGroupError):  # the system gives no reason for a kill
+                elif isinstance(error, train.WorkerGroupError):  # the system gives no reason for a kill
                     self._failure = "a worker's process crashed, perhaps out of memory"
                 else:
                     self._failure = f"Ray Train failed: {detail}"

@@ -18,6 +18,8 @@ from workspace import wait_for
 from schuss.cluster.k8s.manifests import pod_templates
 from schuss.cluster.ray_jobs import RayJobsClient
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = Path(sys.executable).parent
 SECRET = "hunter2 $HOME `id`"
 TRIAL = f"""

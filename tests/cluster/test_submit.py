@@ -36,6 +36,8 @@ def fit(config):
 SAVING_TRIAL = """
 import os, pathlib
 
+pytestmark = pytest.mark.slow
+
 def fit(config):
     pathlib.Path(os.environ["SCHUSS_CHECKPOINT"], "model").write_text(repr(config["x"]))
     pathlib.Path("result.txt").write_text(repr(config["x"]))

@@ -1,3 +1,6 @@
+import pytest
+
+pytestmark = pytest.mark.slow
 from pathlib import Path
 
 

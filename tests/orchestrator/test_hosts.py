@@ -8,6 +8,8 @@ import pytest
 import torch
 from hosts import ray_hosts
 from trial_code import RESUMABLE, assert_each_epoch_was_trained_once, held
+
+pytestmark = pytest.mark.slow
 from workspace import Workspace, wait_for
 
 
