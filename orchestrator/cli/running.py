@@ -55,10 +55,12 @@ def check(file: StudyPath, overrides: Overrides = None) -> None:
         f"{settings.name} is valid: {goal} over {len(space.parameters)} parameters with {settings.searcher}."
     ]
     for point in Region(space, study.constraints[0]).draw(rng, _SAMPLES):
-        config = study.trial_config(space.decode(point))
+        config = settings.masker.config(study.trial_config(space.decode(point)))
         command = study.command
         lines.append(
-            shlex.join(command.arguments(config)) if command else config_line(config, space.parameters)
+            shlex.join(settings.masker.words(command.arguments(config)))
+            if command
+            else config_line(config, space.parameters)
         )
     print(printable("\n  ".join(lines)))
 

@@ -13,7 +13,7 @@ from schuss.orchestrator.study.study_file import StudyFile
 
 
 def add_config(study: StudyFile, stored: StoredStudy, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Queue a config, and return it whole. Missing parameters are the best trial's, or else mid-range."""
+    """Queue a config, and return it masked. Missing parameters are the best trial's, or else mid-range."""
     history = stored.history
     if changes := list(breaking_changes(history.settings, study.settings)):
         raise InputError(f"the stored study is not the one in this file: {'; '.join(changes)}")
@@ -33,5 +33,6 @@ def add_config(study: StudyFile, stored: StoredStudy, values: Mapping[str, Any])
         )
     except ValueError as error:
         raise InputError(str(error)) from None
+    config = study.settings.masker.config(config)
     added_configs.write(stored.files.upload, config)
     return config

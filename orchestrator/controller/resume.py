@@ -81,7 +81,7 @@ def begin_run(
     journal.record(
         "run",
         settings=study.settings.to_record(),
-        text=study.document.without_secrets(),
+        text=study.masked_text,
         code=fingerprint.code,
         inputs=fingerprint.inputs,
         changed=changed,

@@ -48,6 +48,8 @@ class MemberConfig:
 class _OwnProcess:
     """The supervisor's handle on a trial that runs in its own process."""
 
+    holds_supervisor = True
+
     def __init__(self) -> None:
         self.exit_channel, self._exit = Pipe(duplex=False)
 

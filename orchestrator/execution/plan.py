@@ -90,6 +90,7 @@ def task_of(study: StudyFile, tracking_uri: str) -> Task:
         timeout=settings.timeout,
         memory=settings.resources.memory,
         tracking_uri=tracking_uri,
+        masker=settings.masker,
     )
 
 

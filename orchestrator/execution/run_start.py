@@ -1,5 +1,6 @@
 """Begins a run of a study: opens its journal, and freezes its folder."""
 
+import os
 import platform
 import shutil
 import subprocess
@@ -32,6 +33,7 @@ def resumed(
         if storage.exists() and (fresh or is_false_start(study, storage.read())):
             notify(f"The stored study was set aside as {storage.set_aside()}.")
         with storage.recording() as recorder:
+            recorder.masker = study.settings.masker.with_variables(os.environ)
             _claim(study, storage, notify, is_new=not recorder.history.run)
             for index, source in enumerate(study.settings.as_recorded().warm_start):
                 if not recorder.history.prior_for(source):

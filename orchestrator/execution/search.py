@@ -50,7 +50,9 @@ class BuiltInSearch:
         self._scores: dict[int, float] = {}  # of running trials
         for source in history.settings.warm_start:
             prior = history.prior_for(source)
-            self._searcher.warm_start(prior["trials"], prior["mode"])
+            self._searcher.warm_start(
+                [(study.restore(each), value) for each, value in prior["trials"]], prior["mode"]
+            )
         self._learn_from_earlier_code(history)
         for trial in history.trials.values():
             if not _is_uninformative(trial):
@@ -129,7 +131,7 @@ class BuiltInSearch:
             if trial.is_outdated and trial.confirms is None and (trial.is_scored or trial.state == "diverged")
         ]
         for _, group in groupby(sorted(valued, key=lambda trial: trial.age), lambda trial: trial.age):
-            trials = [(flatten(trial.config, names), trial.value) for trial in group]
+            trials = [(flatten(self._study.restore(trial.config), names), trial.value) for trial in group]
             self._searcher.warm_start(trials, self._settings.mode)
 
     def _scale(self, trial: Trial) -> float:

@@ -39,7 +39,7 @@ class TrialStore:
         self._store, self._info, self._earlier_runs = store, trial.info, earlier_runs
         self.run_id: str = run.info.run_id
         self._experiment_id: str = run.info.experiment_id
-        self._config = flatten(trial.info.config)
+        self._config = flatten(trial.info.masker.config(trial.info.config))
         self._reporter = MetricReporter(trial)
         self._senders: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork has none of the threads
 
@@ -92,7 +92,7 @@ class TrialStore:
         marker.touch()
         tags = [tag for tag in tags if tag.key != PARENT_TAG and not tag.key.startswith(entries.OUR_PREFIX)]
         tags += [RunTag(PARENT_TAG, parent), RunTag(NESTED_TAG, self.run_id)]
-        return self._store.create_run(self._experiment_id, user_id, start_time, tags, run_name)
+        return self._store.create_run(self._experiment_id, user_id, start_time, self._masked(tags), run_name)
 
     def get_run(self, run_id: str) -> Run:
         return self._store.get_run(self._resolve(run_id))
@@ -122,7 +122,9 @@ class TrialStore:
         is_async: bool = False,
     ) -> RunOperations:
         """Log a batch. Only metrics are ever sent in the background, and reports are made at once."""
-        run_id = self._resolve(run_id)
+        run_id, mask = self._resolve(run_id), self._info.masker.value
+        params = [Param(param.key, mask(param.key, str(param.value))) for param in params]
+        tags = self._masked(tags)
         if any(entries.user_tag(tag.key) != tag.key for tag in tags) and self._follows_journal(run_id):
             tags = [RunTag(entries.user_tag(tag.key), tag.value) for tag in tags]
         must_stop = False
@@ -166,6 +168,11 @@ class TrialStore:
         sent = senders.submit(self._store.log_batch, run_id, metrics, [], [])
         sent.add_done_callback(_log_failure)
         return sent
+
+    def _masked(self, tags: Sequence[RunTag]) -> list[RunTag]:
+        return [
+            RunTag(tag.key, tag.value and self._info.masker.value(tag.key, str(tag.value))) for tag in tags
+        ]
 
     def _resolve(self, run_id: str) -> str:
         return self.run_id if run_id in self._earlier_runs else run_id

@@ -59,7 +59,7 @@ def _read_on_cluster(
         history.apply(record)
     if not history.run:
         raise NoSuchStudy(f"{study.settings.name} has not started on the cluster; `schuss status` says why")
-    history.present_space = study.space
+    history.present_space = study.masked_space
     # Files are transferred after `find` has returned, so their errors are converted here.
     files = helper.HelperClient(plain_errors()(run), job.max_helper_bytes)
     address = f"{job.storage}/studies/{history.run.get('stored_as', study.settings.name)}"

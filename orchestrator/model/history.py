@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from schuss.orchestrator.model.goal import Confirmation, Goal, Rank
+from schuss.orchestrator.model.masking import Masker
+from schuss.orchestrator.model.secrets import hide_commented_variables
 from schuss.orchestrator.model.settings import Experiment, Settings
 from schuss.orchestrator.model.trial import Placement, Record, Trial
 from schuss.orchestrator.model.versions import Versions
@@ -54,6 +56,7 @@ class History:
         self._confirmed: dict[int, Trial] = {}
         self.ages: dict[int, int] = {}  # of the versions, as `Trial.age`
         self._clock: float | None = None
+        self._masker: Masker | None = None  # for the records of a run that was stored with its secrets
 
     @property
     def sign(self) -> int:
@@ -120,6 +123,7 @@ class History:
     def apply(self, record: Record) -> Trial | None:
         """Take the next record, and return the trial that it changed."""
         self.revision += 1
+        record = self._masker.record(record) if self._masker else record
         match record["event"]:
             case "reports":  # first, since most records are
                 trial = self._touch(record)
@@ -147,6 +151,13 @@ class History:
 
     def _begin_run(self, record: Record) -> None:
         settings = Settings.from_record(record["settings"])
+        self._masker = None if "version" in record else settings.masker  # format 1 has no versions
+        if self._masker:
+            text = self._masker.config_file(hide_commented_variables(record.get("text", "")))
+            record, settings = (
+                record | {"settings": settings.to_record(), "text": text},
+                settings.as_recorded(),
+            )
         has_new_constraints = self.run and self.settings.constraints != settings.constraints
         if not self.run:
             self.first_seed = settings.seed

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from schuss.orchestrator.command import Command
+from schuss.orchestrator.model.masking import Masker
 from schuss.orchestrator.model.protocol import Source
 from schuss.trainables.scoring import Scoring
 
@@ -45,6 +46,7 @@ class Task:
     timeout: float | None = None
     memory: int | None = None
     tracking_uri: str = field(default="", repr=False)  # empty where a worker cannot reach the tracker
+    masker: Masker = field(default_factory=Masker)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ Every Python process of a trial imports this module as it starts, so it must sta
 
 from typing import Any, Literal, NamedTuple
 
+from schuss.orchestrator.model.masking import Masker
+
 SOCKET_VARIABLE = "SCHUSS_SOCKET"
 
 # The ways in which a trial can give its metric, the most trusted first. "code" is a report that the user
@@ -34,6 +36,7 @@ class TrialInfo(NamedTuple):
     study_folder: str
     working_folder: str
     private_root: str | None  # the working folder's copy of the file system; None if trials share theirs
+    masker: Masker
 
 
 class Call(NamedTuple):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -17,7 +18,8 @@ from pydantic import (
 )
 
 from schuss.cluster.k8s.options import KubernetesOptions
-from schuss.orchestrator.model.secrets import HIDDEN, hide_credentials
+from schuss.orchestrator.model.masking import Masker
+from schuss.orchestrator.model.secrets import HIDDEN, hide_credentials, is_readable
 from schuss.orchestrator.model.section import Count, Duration, Integer, Mode, Natural, Number, Section, Text
 from schuss.orchestrator.model.space import read_space
 from schuss.searchers.space import Space
@@ -112,6 +114,21 @@ def _confirm(value: Any) -> Any:
     return {"top": value} if isinstance(value, int) else value
 
 
+def _words(command: str | list[str]) -> list[str]:
+    try:
+        return shlex.split(command) if isinstance(command, str) else command
+    except ValueError:  # `Command` reports the open quote
+        return str(command).split()
+
+
+def _masked_command(command: str | list[str], masker: Masker) -> str | list[str]:
+    """Mask a command. A line with a secret is quoted anew, so that the next secret gives the same line."""
+    words = masker.words(_words(command))
+    if words == _words(command):
+        return command
+    return words if isinstance(command, list) else shlex.join(words).replace(f"'{HIDDEN}'", HIDDEN)
+
+
 class Settings(Section):
     """The settings of a Schuss study."""
 
@@ -188,6 +205,8 @@ class Settings(Section):
     """Environment variables for the trials."""
     requirements: list[Text] = []
     """Packages to install on a cluster."""
+    upload: Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=Text | list[Text])] = []
+    """Files, folders or patterns to send to a cluster although they would be held back, such as .myrc."""
     storage: Text = ".schuss"
     """A folder, or an s3:// or gs:// address."""
     mlflow: Tracking = Tracking()
@@ -246,11 +265,21 @@ class Settings(Section):
         """Whether the trials run the built-in trainable."""
         return self.trainable == BUILT_IN
 
+    @cached_property
+    def masker(self) -> Masker:
+        """What masks the secrets of these settings."""
+        earlier = (each.uri for each in self.warm_start if isinstance(each, Experiment))
+        addresses = [uri for uri in (self.mlflow.uri, *earlier) if uri]
+        return Masker(self.space, _words(self.command or []), self.env, addresses, self.requirements)
+
     def to_record(self) -> dict[str, Any]:
         """Return the settings as the journal stores them: in plain JSON values, and without secrets."""
         record = self.model_dump(exclude={"kubernetes", "metrics", "modes"})
         record |= {"metric": self.metric, "mode": self.mode, "objectives": self.objectives}
-        record["env"] = dict.fromkeys(self.env, HIDDEN)
+        record["env"] = {name: text if is_readable(name, text) else HIDDEN for name, text in self.env.items()}
+        record["space"] = self.masker.space(self.space)
+        record["start"] = [self.masker.config(config) for config in self.start]
+        record["command"] = self.command and _masked_command(self.command, self.masker)
         record["requirements"] = [hide_credentials(line) for line in self.requirements]
         for tracker in (record["mlflow"], *record["warm_start"]):
             if isinstance(tracker, dict) and tracker["uri"]:
@@ -286,6 +315,14 @@ class Settings(Section):
         if path and path.startswith(("/", "~")):
             raise ValueError("must be a path from the study file's folder, so that each trial has its own")
         return path
+
+    @field_validator("upload")
+    @classmethod
+    def _lies_in_the_folder(cls, paths: list[str]) -> list[str]:
+        for path in paths:
+            if path.startswith(("/", "~")) or ".." in path.split("/"):
+                raise ValueError(f"{path} is outside the study file's folder; link to it, and name the link")
+        return paths
 
     @field_validator("name")
     @classmethod

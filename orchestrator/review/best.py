@@ -5,12 +5,14 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from ruamel.yaml import YAML
 
 from schuss.orchestrator.errors import InputError, SchussError
 from schuss.orchestrator.model.goal import Confirmation
 from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.masking import masked_names
 from schuss.orchestrator.model.retention import has_large_files
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.review.summary import caveats, position, results
@@ -55,7 +57,11 @@ def file_locations(history: History, trial: Trial, address: str) -> dict[str, st
 def best_as_row(history: History, address: str) -> Row:
     """Return what `schuss best --json` prints. `address` is that of the stored study."""
     best = best_trial(history)
-    row = row_of(best) | {"caveats": caveats(history, best), "files": file_locations(history, best, address)}
+    row: Row = row_of(best) | {"caveats": caveats(history, best), "files": file_locations(history, best, address)}
+    if names := masked_names(best.config):
+        row["caveats"].append(
+            f"Secrets are masked in {', '.join(names)}. The study file has the real values."
+        )
     for found in history.confirmations():
         if found.trial is best:
             row["confirmed"] = {
@@ -86,10 +92,27 @@ def best_as_text(history: History, address: str | None = None) -> str:
         f"{_location_title(history, best, kind)}: {path}"
         for kind, path in (file_locations(history, best, address) if address else {}).items()
     ]
+    config, masked = _split_masked(best.config)
+    notes += [f"Left out, since it holds a secret: {name}: {value}" for name, value in masked.items()]
     text = io.StringIO()
     text.writelines(f"# {' '.join(note.splitlines())}\n" for note in notes)
-    YAML(pure=True).dump(best.config, text)
+    YAML(pure=True).dump(config, text)
     return printable(text.getvalue().rstrip())
+
+
+def _split_masked(config: dict[Any, Any], prefix: str = "") -> tuple[dict[Any, Any], dict[str, Any]]:
+    """Return a config without its masked values, which are not fit for use, and those by their names."""
+    kept: dict[Any, Any] = {}
+    masked: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            kept[key], inner = _split_masked(value, f"{prefix}{key}.")
+            masked |= inner
+        elif masked_names(value):
+            masked[f"{prefix}{key}"] = value
+        else:
+            kept[key] = value
+    return kept, masked
 
 
 def _location_title(history: History, trial: Trial, kind: str) -> str:

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from schuss.cluster.project_id import ProjectId
 from schuss.orchestrator.errors import InputError
+from schuss.orchestrator.model.masking import Masker
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.storage.files import Files, LocalFiles
 from schuss.orchestrator.storage.journal import (
@@ -42,13 +43,13 @@ def resolve_folder(location: str, study_folder: Path) -> Path:
 
 
 class Recorder:
-    """Writes each event to the journal, and then applies it to `history`."""
+    """Masks each event with `masker`, writes it to the journal, and then applies it to `history`."""
 
     def __init__(self, storage: "Storage") -> None:
         from schuss.orchestrator.model.history import History
 
         self.storage, reader = storage, storage.reader()
-        self.history = History()
+        self.history, self.masker = History(), Masker()
         for record in reader.read():
             self.history.apply(record)
         self._writer = storage.open_journal(reader.offset)
@@ -57,7 +58,7 @@ class Recorder:
 
     def record(self, event: str, **fields: Any) -> Trial | None:
         """Record an event at the present time, and return the trial that it changed, if any."""
-        record = {"event": event, "time": round(time.time(), 3), **fields}
+        record = self.masker.record({"event": event, "time": round(time.time(), 3), **fields})
         self._writer.append([record])
         return self.history.apply(record)
 

@@ -41,7 +41,7 @@ class StoredStudy:
         history = storage.read()
         if not history.run:
             raise NoSuchStudy(f"{study.settings.name} has not run yet")
-        history.present_space = study.space
+        history.present_space = study.masked_space
         return cls(history, storage.files, storage.address, storage.is_in_use)
 
 

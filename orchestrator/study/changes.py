@@ -15,7 +15,7 @@ from typing import Any
 
 import yaml
 
-from schuss.orchestrator.model.secrets import hide_credentials, is_secret_name
+from schuss.orchestrator.model.secrets import HIDDEN, hide_secrets, is_secret, is_secret_name
 from schuss.orchestrator.model.settings import Settings
 from schuss.orchestrator.study.study_file import StudyFile
 
@@ -32,18 +32,32 @@ def breaking_changes(old: Settings, new: Settings) -> Iterator[str]:
     """Yield each reason why the stored trials of `old` do not belong to a study with the `new` settings."""
     new = new.as_recorded()
     for key in _FIXED:
-        if getattr(old, key) != getattr(new, key):
+        if not _is_same(getattr(old, key), getattr(new, key)):
             yield f"{key} was {getattr(old, key)!r} and is now {getattr(new, key)!r}"
     if old.objectives[1:] != new.objectives[1:]:
         yield f"the objectives were {old.objectives} and are now {new.objectives}"
     for name, value in new.constants.items():
         if name in old.parameters:
             yield f"{name} was tuned and is now a constant"
-        elif name in old.constants and old.constants[name] != value and value == value:
+        elif name in old.constants and not _is_same(old.constants[name], value) and value == value:
             yield f"the constant {name} was {old.constants[name]!r:.80} and is now {value!r:.80}"
     before, now = ({*settings.parameters, *settings.constants} for settings in (old, new))
     yield from (f"{name} is no longer in the space" for name in sorted(before - now))
     yield from (f"{name} is new, so the stored trials have no value for it" for name in sorted(now - before))
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """Compare two settings. A secret that only `env` gives away may be masked in just one of them."""
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_is_same, old, new))
+    if not (isinstance(old, str) and isinstance(new, str)) or HIDDEN not in old + new:
+        return old == new
+    return any(
+        re.fullmatch(
+            r"\S+".join(map(re.escape, masked.replace("'", "").split(HIDDEN))), other.replace("'", "")
+        )
+        for masked, other in ((old, new), (new, old))
+    )
 
 
 @dataclass(frozen=True)
@@ -62,7 +76,8 @@ class Fingerprint:
         inputs = {name: digest for name in names if (digest := _digest_path(folder / name))}
         for name, value in study.settings.env.items():
             if not is_secret_name(name):
-                inputs[_VARIABLE + name] = _digest(f"{salt}{hide_credentials(value)}".encode())
+                masked = HIDDEN if is_secret(name, value) else hide_secrets(value)
+                inputs[_VARIABLE + name] = _digest(f"{salt}{masked}".encode())
         writable = (
             name
             for name in inputs.keys() & set(study.sources.inputs)
@@ -156,6 +171,9 @@ def _python(source: bytes) -> str:
             ]
         if isinstance(node, ast.Constant):
             node.kind = None
+            node.value = (
+                hide_secrets(node.value, is_output=True) if isinstance(node.value, str) else node.value
+            )
         if isinstance(node, ast.Assign | ast.keyword) and isinstance(node.value, ast.Constant):
             name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.arg or ""
             if isinstance(node.value.value, str) and is_secret_name(name):
@@ -166,7 +184,7 @@ def _python(source: bytes) -> str:
 def _shell(source: bytes) -> str:
     lines = (line.strip() for line in source.decode(errors="replace").splitlines())
     kept = (line for line in lines if line and not line.startswith("#"))
-    return "\n".join(re.sub(r"\s+#[^'\"]*$", "", line) for line in kept)
+    return hide_secrets("\n".join(re.sub(r"\s+#[^'\"]*$", "", line) for line in kept))
 
 
 def _data(value: Any) -> str:
@@ -180,7 +198,7 @@ def _data(value: Any) -> str:
         return _digest(repr(sorted(items)).encode())
     if isinstance(value, list):
         return _digest(repr([_data(item) for item in value]).encode())
-    return hide_credentials(repr(value))
+    return hide_secrets(repr(value))
 
 
 def _yaml(source: bytes) -> str:
@@ -195,7 +213,7 @@ def _yaml(source: bytes) -> str:
         for each in yaml.parse(source)
     ]
     secret = {index + 1 for index, event in enumerate(events) if is_secret_name(event[3])}
-    return hide_credentials(repr([event for index, event in enumerate(events) if index not in secret]))
+    return hide_secrets(repr([event for index, event in enumerate(events) if index not in secret]))
 
 
 _MEANINGS: dict[str, Callable[[bytes], str]] = {

@@ -1,5 +1,6 @@
 """Reads YAML into plain values, and remembers the line on which each one stood."""
 
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -14,7 +15,14 @@ from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.tag import Tag
 
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.model.secrets import HIDDEN, hide_credentials
+from schuss.orchestrator.model.masking import Masker
+from schuss.orchestrator.model.secrets import (
+    HIDDEN,
+    hide_commented_variables,
+    hide_credentials,
+    hide_secrets,
+    is_readable,
+)
 from schuss.orchestrator.model.section import Keys
 
 MAX_BYTES = 1_000_000
@@ -46,6 +54,7 @@ class Document:
     places: dict[Keys, str] = field(default_factory=dict)  # such as "study.yaml:7"
     texts: dict[Keys, str] = field(default_factory=dict)  # each scalar as it was typed
     source: str = ""
+    source_texts: dict[Keys, str] = field(default_factory=dict)  # the `texts` before any override
     spans: dict[Keys, tuple[int, int]] = field(default_factory=dict)  # of each scalar in the source
 
     @classmethod
@@ -63,6 +72,7 @@ class Document:
         if not isinstance(document.data, dict):
             raise InputError(f"{path}: a study file is a mapping with keys such as trainable and space")
         document.source = Reader(source).buffer.removesuffix("\0")
+        document.source_texts = dict(document.texts)
         for override in overrides:
             document._override(override)
         return document
@@ -71,18 +81,37 @@ class Document:
         """Return an error that names the line of these keys, or of the nearest parent that has one."""
         known = (keys[:length] for length in range(len(keys), 0, -1) if keys[:length] in self.places)
         place = self.places.get(next(known, ()), str(self.path))
-        name = ".".join(map(str, keys))
+        name, problem = ".".join(map(str, keys)), hide_secrets(problem, is_output=True)
         return InputError(f"{place}: {name}: {problem}" if name else f"{place}: {problem}")
 
-    def without_secrets(self) -> str:
-        """Return the file as it was typed, but for the values of `env` and the credentials in addresses."""
+    def without_secrets(self, masker: Masker) -> str:
+        """Return the file as it was typed, but for its secrets and the values of `env`."""
         text = self.source
-        spans = {span for keys, span in self.spans.items() if _is_variable(keys)}
-        for start, end in sorted(spans, reverse=True):
+        replacements = {
+            span: masked for keys, span in self.spans.items() if (masked := self._masked(keys, masker))
+        }
+        for (start, end), masked in sorted(replacements.items(), reverse=True):
             anchor = re.match(r"(?:[&!]\S+\s+)*", text[start:end])
             start += anchor.end() if anchor else 0
-            text = f'{text[:start]}"{HIDDEN}"{text[len(text[:end].rstrip()) :]}' if end > start else text
-        return hide_credentials(text)
+            quoted = json.dumps(masked, ensure_ascii=False)
+            text = f"{text[:start]}{quoted}{text[len(text[:end].rstrip()) :]}" if end > start else text
+        return masker.config_file(hide_commented_variables(text))
+
+    def _masked(self, keys: Keys, masker: Masker) -> str | None:
+        """Return the text that replaces a scalar which holds a secret, or None if it stays as typed."""
+        text = self.source_texts[keys]
+        if _is_variable(keys):
+            return None if keys[0] == "env" and is_readable(str(keys[-1]), text) else HIDDEN
+        if not keys:
+            return None
+        if keys[0] == "command" and isinstance(keys[-1], int):
+            masked = masker.words([self.source_texts.get(("command", keys[-1] - 1), ""), text])[1]
+        elif keys[0] == "requirements" or (keys[0] in ("mlflow", "warm_start") and keys[-1] == "uri"):
+            masked = hide_credentials(text)
+        else:
+            masked = masker.config(text, ".".join(map(str, keys[1:]))) if keys[0] == "space" else text
+            masked = masker.text(masked)
+        return None if masked == text else masked
 
     def _override(self, override: str) -> None:
         name, equals, text = override.partition("=")

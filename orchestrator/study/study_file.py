@@ -125,8 +125,19 @@ class StudyFile:
 
     @cached_property
     def restore(self) -> Callable[[Any], Any]:
-        """A function that gives a config from the journal the keys that it had before it was stored."""
-        return config_restorer(self.settings.space)
+        """A function that gives a config from the journal its real keys, and its secrets."""
+        restore_keys, masker = config_restorer(self.settings.space), self.settings.masker
+        return lambda config: masker.restore(restore_keys(config))
+
+    @property
+    def masked_text(self) -> str:
+        """The file as it was typed, but for its secrets."""
+        return self.document.without_secrets(self.settings.masker)
+
+    @property
+    def masked_space(self) -> Space:
+        """The space that the journal's configs, whose secrets are masked, belong to."""
+        return self.settings.as_recorded().search_space if self.settings.masker.hides_config else self.space
 
     @cached_property
     def constraints(self) -> tuple[list[Constraint], list[Constraint]]:

@@ -4,14 +4,13 @@ Trials import this module, so it imports neither MLflow nor the study's settings
 """
 
 import os
-import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote
 
-from schuss.orchestrator.model.secrets import HIDDEN, hide_credentials
+from schuss.orchestrator.model.masking import Masker
+from schuss.orchestrator.model.secrets import hide_credentials
 
 if TYPE_CHECKING:
     from schuss.orchestrator.study.study_file import StudyFile
@@ -69,11 +68,7 @@ class Target:
     def explain(self, error: Exception) -> str:
         """Describe an error in one line, without any secret that a server or a library may have quoted."""
         text = _system_error(error) or str(error)
-        secrets = [value for name, value in os.environ.items() if re.search("TOKEN|PASSWORD|SECRET", name)]
-        with suppress(ValueError):
-            secrets.append(unquote(urlsplit(self.uri).password or ""))
-        for secret in secrets:
-            text = text.replace(secret, HIDDEN) if len(secret) > 3 else text
+        text = Masker(trackers=[self.uri]).with_variables(os.environ).output(text)
         return hide_credentials(" ".join(text.split()))[:300].rstrip(".") or type(error).__name__
 
 

@@ -10,6 +10,7 @@ from typing import Protocol
 
 import psutil
 
+from schuss.orchestrator.model.masking import Masker
 from schuss.orchestrator.model.messages import Assignment, Outcome, Task, TimeLeft
 from schuss.orchestrator.model.protocol import SOCKET_VARIABLE, Call, TrialInfo
 from schuss.orchestrator.worker.channel import RequestSocket
@@ -29,6 +30,7 @@ class TrialProcess(Protocol):
     """The supervisor's handle on a trial's process."""
 
     exit_channel: Connection  # can be read once the process has ended
+    holds_supervisor: bool  # whether the supervisor is a thread of this process, and so dies with it
 
     def launch(self) -> None:
         """Start the process."""
@@ -60,10 +62,11 @@ class Attempt:
     folder: TrialFolder
     socket: RequestSocket
     process: TrialProcess
+    masker: Masker
     is_leader: bool = True
 
-    def call(self, streams: tuple[str, str] | None) -> Call:
-        """Return what the runner needs. Without `streams`, its output goes straight to the log."""
+    def call(self, streams: tuple[str, str]) -> Call:
+        """Return what the runner needs. `streams` are the paths of its standard output and error."""
         task, assignment, folder = self.task, self.assignment, self.folder
         info = TrialInfo(
             number=assignment.number,
@@ -85,6 +88,7 @@ class Attempt:
             study_folder=str(self.project.folder),
             working_folder=str(self.working.path),
             private_root=self.working.root,
+            masker=self.masker,
         )
         variables = {
             "SCHUSS_ARTIFACTS": info.artifacts,
@@ -104,7 +108,7 @@ class Attempt:
             seed=assignment.seed,
             import_seed=assignment.import_seed,
             variables=variables,
-            streams=streams or (str(folder.log), str(folder.log)),
+            streams=streams,
             reuse_process=task.reuse_process,
             sets_variables=task.sets_variables,
             uses_mlflow="mlflow" in task.imports,

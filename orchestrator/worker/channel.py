@@ -1,8 +1,7 @@
-"""The supervisor's ends of the connections to a trial: its requests, its output and its log."""
+"""The supervisor's ends of the connections to a trial: its requests, and a command's output."""
 
 import codecs
 import os
-import re
 import select
 import socket
 from collections.abc import Iterable, Iterator
@@ -12,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from schuss.orchestrator.command import MetricFileReader, OutputReader
+from schuss.orchestrator.model.masking import Masker
 from schuss.orchestrator.model.messages import Task
+from schuss.orchestrator.worker.log import MaskedStream
 
 _PIPE_BYTES = 2**16
 _READS_AT_ONCE = 64  # more than a pipe holds, and yet no program can keep the supervisor reading for ever
-HEAD_BYTES, TAIL_BYTES = 10**6, 4 * 10**6
-_GAP = re.compile(rb"\n\[Schuss left out (\d+) bytes of output here\.\]\n")
-_GAP_ROOM = 100
 
 
 class RequestSocket:
@@ -74,12 +72,11 @@ class RequestSocket:
 class CommandOutput:
     """Copies a command's output to its log, and finds its reports there or in its `metric_file`."""
 
-    def __init__(self, task: Task, pipes: Path, log: Path, working_folder: Path) -> None:
+    def __init__(self, task: Task, pipes: Path, log: Path, working_folder: Path, masker: Masker) -> None:
         self._reader = OutputReader(task.metric, task.metric_pattern, task.progress_key)
         self._file = None
         if task.metric_file:
             self._file = MetricFileReader(working_folder / task.metric_file, task.metric)
-        self._log = log.open("ab", buffering=0)
         # Two pipes, so that a progress bar on one stream cannot run into a report on the other.
         self.paths = str(pipes / "stdout"), str(pipes / "stderr")
         self.descriptors = []
@@ -87,6 +84,7 @@ class CommandOutput:
             Path(path).unlink(missing_ok=True)
             os.mkfifo(path)
             self.descriptors.append(os.open(path, os.O_RDWR | os.O_NONBLOCK))
+        self._logs = [MaskedStream(log, masker) for _ in self.paths]
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in self.paths]
 
     def read(self, is_final: bool = False) -> list[dict[str, float]]:
@@ -95,8 +93,10 @@ class CommandOutput:
         for stream, (descriptor, decoder) in enumerate(zip(self.descriptors, self._decoders, strict=True), 1):
             with suppress(BlockingIOError):
                 for _ in range(_READS_AT_ONCE):
-                    self._log.write(chunk := os.read(descriptor, _PIPE_BYTES))
+                    self._logs[stream - 1].write(chunk := os.read(descriptor, _PIPE_BYTES))
                     reports += self._reader.feed(stream, decoder.decode(chunk))
+        for log in self._logs if is_final else ():
+            log.flush()
         if self._file:
             return self._file.poll(is_final)
         return reports + self._reader.finish() if is_final else reports
@@ -110,27 +110,6 @@ class CommandOutput:
         return (self._file or self._reader).explain_no_report()
 
     def close(self) -> None:
-        """Close the pipes and the log."""
-        self._log.close()
+        """Close the pipes."""
         for descriptor in self.descriptors:
             os.close(descriptor)
-
-
-def trim_log(log: Path, slack: int = 0) -> None:
-    """Cut the middle out of a log that has outgrown its limit by more than `slack` bytes.
-
-    The file keeps its identity, since the trial may have it open for appending.
-    """
-    with suppress(FileNotFoundError):
-        if log.stat().st_size <= HEAD_BYTES + _GAP_ROOM + TAIL_BYTES + slack:
-            return
-        with log.open("r+b") as file:
-            file.seek(HEAD_BYTES)
-            earlier = _GAP.match(file.read(_GAP_ROOM))
-            left_out = file.seek(-TAIL_BYTES, os.SEEK_END) - HEAD_BYTES
-            left_out += int(earlier[1]) - len(earlier[0]) if earlier else 0
-            tail, end = file.read(), file.tell()
-            file.seek(HEAD_BYTES)
-            file.write(b"\n[Schuss left out %d bytes of output here.]\n" % left_out + tail)
-            file.write(os.pread(file.fileno(), TAIL_BYTES, end))  # what has been added meanwhile
-            file.truncate()

@@ -32,6 +32,8 @@ _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dxg")
 class ForkServer:
     """Starts the processes of one worker's trials, one at a time."""
 
+    holds_supervisor = False
+
     def __init__(self, address: str, folder: Path, environment: Mapping[str, str]) -> None:
         self._address, self._folder = address, folder
         self._mark = uuid.uuid4().hex

@@ -27,6 +27,7 @@ class Slot:
 
     def __init__(self, task: Task, project: Project, scratch: Path, environment: Mapping[str, str]) -> None:
         self._task, self._project = task, project
+        self._masker = task.masker.with_variables(environment)
         self.folder = Path(tempfile.mkdtemp(prefix="", dir=scratch))
         self._socket = RequestSocket(self.folder / "socket")
         self._working = WorkingFolder(project, self.folder / "root")
@@ -47,7 +48,9 @@ class Slot:
         self, assignment: Assignment, folder: TrialFolder, working: WorkingFolder, process: TrialProcess
     ) -> Attempt:
         """Return an attempt that uses this slot's socket."""
-        return Attempt(self._task, assignment, self._project, working, folder, self._socket, process)
+        return Attempt(
+            self._task, assignment, self._project, working, folder, self._socket, process, self._masker
+        )
 
     def close(self) -> None:
         """End the fork server, and remove the slot's folder."""

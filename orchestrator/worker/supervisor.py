@@ -16,8 +16,9 @@ from schuss.orchestrator.model.protocol import Finished, Source, Verdict
 from schuss.orchestrator.storage.files import files_under
 from schuss.orchestrator.worker import process_tree
 from schuss.orchestrator.worker.attempt import Attempt, Limits, outcome_of_death
-from schuss.orchestrator.worker.channel import TAIL_BYTES, CommandOutput, trim_log
+from schuss.orchestrator.worker.channel import CommandOutput
 from schuss.orchestrator.worker.checkpoints import CheckpointWatcher
+from schuss.orchestrator.worker.log import TAIL_BYTES, FunctionOutput, trim_log
 from schuss.orchestrator.worker.outbox import Outbox
 from schuss.orchestrator.worker.reports import ReportLog
 from schuss.orchestrator.worker.saves import SaveOrder, is_log
@@ -39,7 +40,8 @@ class Supervisor:
         self._outbox = Outbox(start, attempt.assignment.batch_seconds)
         self._limits = Limits(attempt.task, attempt.assignment.time_left, self._process.processes)
         self._order = SaveOrder()
-        self._outputs = OutputKeeper(attempt.working, attempt.folder)
+        config_file = attempt.task.command.config_file if attempt.task.command else None
+        self._outputs = OutputKeeper(attempt.working, attempt.folder, attempt.masker, config_file)
         self._checkpoints = CheckpointWatcher(
             attempt.folder, self._order, start.reports, self._open_files, self._note_checkpoint
         )
@@ -58,6 +60,7 @@ class Supervisor:
         self._is_unpublished = False
         self._next_output_copy = 0.0
         self._output: CommandOutput | None = None
+        self._printed: FunctionOutput | None = None
         self._finished: Finished | None = None
         self._end_by = math.inf  # when the trial's process is made to end
         self._is_ended_by_us = False
@@ -95,18 +98,15 @@ class Supervisor:
     def _supervise(self) -> None:
         client.exclude_thread()  # a trial of several workers runs in this very process
         try:
-            self._outbox.end(self._run())
+            outcome = self._run()
+            outcome.error = outcome.error and self._attempt.masker.error(outcome.error)
+            self._outbox.end(outcome)
         except BaseException as error:
             self._outbox.end(None, error)
 
     def _run(self) -> Outcome:
-        attempt = self._attempt
         try:
-            if self._task.command:
-                attempt.prepare_command()
-                pipes = Path(attempt.socket.address).parent
-                self._output = CommandOutput(self._task, pipes, self._folder.log, attempt.working.path)
-            self._call = attempt.call(self._output.paths if self._output else None)
+            self._call = self._attempt.call(self._open_streams())
         except ValueError as error:
             return Outcome("failed", error=str(error))
         try:
@@ -115,7 +115,21 @@ class Supervisor:
         finally:
             if self._output:
                 self._output.close()
+            if self._printed:
+                self._printed.close()
         return self._keep_files(outcome)
+
+    def _open_streams(self) -> tuple[str, str]:
+        """Prepare the trial's standard output and error, and return their paths."""
+        attempt, log, private = self._attempt, self._folder.log, Path(self._attempt.socket.address).parent
+        if self._task.command:
+            attempt.prepare_command()
+            self._output = CommandOutput(self._task, private, log, attempt.working.path, attempt.masker)
+            return self._output.paths
+        self._printed = FunctionOutput(private, log, attempt.masker)
+        if self._process.holds_supervisor and attempt.is_leader:
+            self._printed.outlive_process()
+        return self._printed.path, self._printed.path
 
     def _watch(self) -> int | None:
         """Serve the trial until it ends, and return its exit status, or None if its process stays."""
@@ -165,6 +179,8 @@ class Supervisor:
             case protocol.Called(source):
                 is_named = self._task.metric_pattern or self._task.metric_file
                 self._reports.source = "code" if is_named else self._reports.source or source
+                if self._printed:
+                    self._printed.unlink()
                 self._limits.start_clock()
                 self._outbox.announce()
             case Finished():
@@ -233,6 +249,8 @@ class Supervisor:
         process_tree.send_signal(self._process.processes(), signal.SIGTERM)
 
     def _check(self) -> None:
+        if self._printed:
+            self._printed.copy()
         trim_log(self._folder.log, slack=TAIL_BYTES)
         if not self._is_ended_by_us and (outcome := self._limits.broken()):
             if self._limits.has_timed_out and not self._task.command:
@@ -326,7 +344,10 @@ class Supervisor:
                     return Outcome("failed", "disk", f"the disk of {path} is full")
         # The outputs of a trial that was cut off may be torn, and their last copy is not.
         if self._attempt.is_leader and outcome.cause != "lost":
-            outcome.outputs, outcome.output_digests = self._outputs.move()
+            may_resume = self._has_checkpoint and (
+                outcome.state == "failed" or outcome.cause == "time budget"
+            )
+            outcome.outputs, outcome.output_digests = self._outputs.move(is_last=not may_resume)
             outcome.artifacts = len(files_under(self._folder.artifacts)) or None
         outcome.usage = dict((self._finished and self._finished.usage) or {})
         if self._limits.peak_memory:

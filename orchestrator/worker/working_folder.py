@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from schuss.orchestrator.model.masking import Masker
 from schuss.orchestrator.storage.files import LARGE_OUTPUTS, OUTPUTS, LocalFiles, files_under
 from schuss.orchestrator.worker.folder import Stamp, TrialFolder
 from schuss.orchestrator.worker.project import Project
@@ -20,6 +22,8 @@ PARENT = "_parent"  # stands for `..` in the name of an output
 _LARGEST_SMALL_FILE = 10**6
 _MOST_SMALL_BYTES, _MOST_SMALL_FILES = 20 * 10**6, 200  # of one trial; the rest count as large
 _DIGESTED_FILES, _LEAST_DIGESTED_BYTES, _DIGESTED_BYTES = 10, 10**5, 2**16
+_LOG_SUFFIXES, _SETTINGS_SUFFIXES = (".log", ".out", ".err"), (".yaml", ".yml", ".json", ".toml", ".txt")
+_VOCABULARY = re.compile(r"vocab|tokenizer|tokens|merges")  # a weak password may be one of a model's words
 
 
 class WorkingFolder:
@@ -182,17 +186,25 @@ def _remove(path: Path) -> None:
 
 
 class OutputKeeper:
-    """Copies one attempt's outputs into the trial's folder, the small ones apart from the large ones."""
+    """Copies one attempt's outputs into the trial's folder, the small ones apart from the large ones.
 
-    def __init__(self, working: WorkingFolder, folder: TrialFolder) -> None:
-        self._working, self._folder = working, folder
+    Secrets are masked in logs and in the study's `config_file`. In other small files of settings they are
+    masked once the trial cannot be resumed, since until then it may read them back.
+    """
+
+    def __init__(
+        self, working: WorkingFolder, folder: TrialFolder, masker: Masker, config_file: str | None = None
+    ) -> None:
+        self._working, self._folder, self._masker = working, folder, masker
+        self._config_file = config_file and os.path.normpath(config_file).replace("..", PARENT)
         self._kept: dict[str, Stamp | None] = {}  # by the path within the trial's folder
 
     def restore(self) -> None:
         """Give a resumed trial the files that its earlier attempts wrote."""
         for part in (OUTPUTS, LARGE_OUTPUTS):
             for name in files_under(self._folder.path / part):
-                self._working.restore(name, self._folder.path / part / name)
+                if name != self._config_file:  # each attempt gets that anew
+                    self._working.restore(name, self._folder.path / part / name)
                 self._kept[f"{part}/{name}"] = None
 
     def copy(self, open_files: Callable[[], set[str]]) -> bool:
@@ -203,13 +215,14 @@ class OutputKeeper:
         for key, (path, stamp) in changed.items():
             if is_log(key) or str(path) not in busy:
                 with suppress(FileNotFoundError):
-                    LocalFiles(self._folder.path).upload(path, key)
+                    if not self._keep_masked(path, key, is_last=False):
+                        LocalFiles(self._folder.path).upload(path, key)
                     self._kept[key], has_changed = stamp, has_changed or not is_log(key)
         self._drop_all_but(files)
         return has_changed
 
-    def move(self) -> tuple[dict[str, int], dict[str, str]]:
-        """Move the outputs of a trial that has ended.
+    def move(self, is_last: bool) -> tuple[dict[str, int], dict[str, str]]:
+        """Move the outputs of an attempt that has ended. `is_last` says that no other will go on from it.
 
         Returns:
             How many files each folder of outputs holds, and digests of the largest files.
@@ -219,10 +232,25 @@ class OutputKeeper:
         digests = {key.partition("/")[2]: _digest(files[key][0]) for key in largest[-_DIGESTED_FILES:]}
         self._drop_all_but(files)
         for key, (path, stamp) in files.items():
-            if self._kept.get(key) != stamp:
+            if not self._keep_masked(path, key, is_last) and self._kept.get(key) != stamp:
                 (self._folder.path / key).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(path, self._folder.path / key)
         return dict(Counter(key.partition("/")[0] for key in files)), digests
+
+    def _keep_masked(self, path: Path, key: str, is_last: bool) -> bool:
+        """Keep a masked copy of a file if it needs one, and return whether it did."""
+        part, _, name = key.partition("/")
+        is_config, is_text_log = name == self._config_file, name.endswith(_LOG_SUFFIXES)
+        is_settings = is_last and name.endswith(_SETTINGS_SUFFIXES) and not _VOCABULARY.search(path.name)
+        if not (is_config or (part == OUTPUTS and (is_text_log or is_settings))):
+            return False
+        text = path.read_bytes().decode(errors="surrogateescape")
+        masked = self._masker.config_file(text, is_output=not is_config)
+        if masked != text:
+            (target := self._folder.path / key).parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+            target.write_bytes(masked.encode(errors="surrogateescape"))
+        return masked != text
 
     def _sort(self) -> dict[str, tuple[Path, Stamp]]:
         """Return the outputs by where they are kept, the smallest first."""

@@ -181,7 +181,7 @@ def test_only_the_variables_that_the_study_needs_are_sent(laptop):
 def test_a_patch_keeps_its_variables_out_of_the_journal(laptop):
     patch = {"spec": {"containers": [{"name": "ray", "env": [{"name": "KEY", "value": "hunter2"}]}]}}
     study = laptop.write(kubernetes={"patch": patch}).study
-    assert "hunter2" not in json.dumps(study.settings.to_record()) + study.document.without_secrets()
+    assert "hunter2" not in json.dumps(study.settings.to_record()) + study.masked_text
 
 
 def test_torch_is_installed_only_for_a_study_that_uses_it(laptop):

@@ -42,9 +42,7 @@ def test_however_it_is_saved_it_is_the_same_study(load, encoding, line_end):
     clean = load(text).settings.to_record()
     study = load(text.replace("\n", line_end).encode(encoding))
     assert study.settings.to_record() == clean
-    assert study.document.without_secrets().lstrip("\ufeff").replace("\r", "") == text.replace(
-        "hunter2", '"***"'
-    )
+    assert study.masked_text.lstrip("\ufeff").replace("\r", "") == text.replace("hunter2", '"***"')
 
 
 @pytest.mark.parametrize("typed", ["1e-4", "1E-4", ".0001", "0.000_1", "1.e-4", "'1e-4'", "1e\u22124"])
@@ -169,8 +167,8 @@ def test_what_is_stored_holds_no_secret(load):
         "requirements: ['lib @ git+https://hunter5@host/lib']\n"
         "warm_start: {experiment: old, uri: 'postgresql://me:hunter6@host/db'}\n"
     )
-    assert "hunter" not in json.dumps(study.settings.to_record()) + study.document.without_secrets()
-    assert load(study.document.without_secrets()).settings.to_record() == study.settings.to_record()
+    assert "hunter" not in json.dumps(study.settings.to_record()) + study.masked_text
+    assert load(study.masked_text).settings.to_record() == study.settings.to_record()
 
 
 def test_check_shows_the_command_line(load, tmp_path):

@@ -76,7 +76,7 @@ class Simulation:
         self.record(
             "run",
             settings=study.settings.to_record(),
-            text=study.document.without_secrets(),
+            text=study.masked_text,
             code={},
             commit="c0ffee",
             versions="",

@@ -8,7 +8,7 @@ import pytest
 from workspace import wait_for
 
 from schuss.orchestrator import InputError
-from schuss.orchestrator.worker import channel
+from schuss.orchestrator.worker.log import HEAD_BYTES, TAIL_BYTES
 
 
 def is_gone(pid):
@@ -65,7 +65,7 @@ def test_a_long_log_keeps_its_head_and_its_tail(local, is_script):
     body = "print('first'); [print(f'{n:099}') for n in range(200_000)]; print('loss=1 last')"
     (local.write_script(body) if is_script else local.write(f"def fit(config): {body}; return 1")).run()
     log = local.log()
-    assert len(log) < channel.HEAD_BYTES + channel.TAIL_BYTES + 200
+    assert len(log) < HEAD_BYTES + TAIL_BYTES + 200
     assert (log[:5], log[-5:]) == ("first", "last\n")
     assert int(re.search(r"left out (\d+) bytes", log)[1]) == pytest.approx(15e6, rel=0.1)
 
