@@ -23,8 +23,7 @@ def add_config(study: StudyFile, stored: StoredStudy, values: Mapping[str, Any])
     if (epochs := study.settings.epochs) and values.get("epochs", epochs) != epochs:
         raise InputError(
             f"every trial of this study trains for {epochs} epochs, so epochs={values['epochs']} "
-            "cannot be added. "
-            "To compare lengths, make epochs a parameter in a new study."
+            "cannot be added. To compare lengths, make epochs a parameter in a new study."
         )
     try:
         config = study.complete(

@@ -239,7 +239,7 @@ class Controller:
             number=trial.number,
             config=self._study.restore(trial.config),
             seed=seed,
-            import_seed=_seed_of(self._history.first_seed) if trial.confirms is None else seed,
+            import_seed=_seed_of(self._history.first_seed, 0, 1) if trial.confirms is None else seed,
             is_new=is_new,
             recorded=[] if is_new else trial.standing_reports((settings.metric, settings.progress_name)),
             max_progress=self._study.max_progress(trial.config),
@@ -339,9 +339,8 @@ class Controller:
         self._last_outputs = None if same else (trial.config, digests)
         if tops := sorted({name.replace("_parent/", "../") for name in map(_top_of, same)}):
             self._listener.notice(
-                f"Every trial fetches or builds the same data in {listed(tops)}, since each has a "
-                "folder of its own. "
-                f"To keep one copy, add `shared: [{', '.join(tops)}]` to the study file."
+                f"Every trial fetches or builds the same data in {listed(tops)}, since each has a folder of "
+                f"its own. To keep one copy, add `shared: [{', '.join(tops)}]` to the study file."
             )
 
     def _raise_if_fatal(self, trial: Trial, outcome: Outcome) -> None:
@@ -355,11 +354,9 @@ class Controller:
             raise SchussError(f"{outcome.error}. The journal is intact, and the same command goes on.")
         if outcome.cause == "shared file":
             raise SchussError(
-                f"{outcome.error} was changed while trial {trial.number} ran. It is too large to "
-                "copy, so all trials "
-                "reach it through a link, and they could see each other's writes. If the trials "
-                "write it, move it out "
-                "of the study's folder. If they are meant to share it, list it under `shared`."
+                f"{outcome.error} was changed while trial {trial.number} ran. It is too large to copy, so "
+                "all trials reach it through a link, and could see each other's writes. If the trials write "
+                "it, move it out of the study's folder. If they should share it, list it under `shared`."
             )
 
     def _raise_if_hopeless(self, outcome: Outcome) -> None:
@@ -378,7 +375,8 @@ class Controller:
 
 
 def _seed_of(*key: int) -> int:
-    return int(np.random.SeedSequence([*key] if len(key) > 1 else [*key, 0, 1]).generate_state(1)[0] >> 1)
+    """Return a seed of 31 bits. A trial's key has two numbers, so one of three gives no trial's seed."""
+    return int(np.random.SeedSequence(key).generate_state(1)[0] >> 1)
 
 
 def _top_of(name: str) -> str:

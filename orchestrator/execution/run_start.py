@@ -75,8 +75,7 @@ def _claim(study: StudyFile, storage: Storage, notify: Callable[[str], None], is
     if is_new and storage.name != name:
         notify(
             f"Another project has a study called {name} in this storage, so this one is kept as "
-            f"{storage.name}. "
-            f"To go on with the other one instead, add `name: {name}` to the study file."
+            f"{storage.name}. To go on with the other one instead, add `name: {name}` to the study file."
         )
 
 

@@ -1,10 +1,12 @@
 """Turns what a trial gives, from any source, into its numbered reports and their progress."""
 
 import math
+import operator
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from decimal import Decimal
+from functools import partial
 from typing import get_args
 
 from schuss.orchestrator.model.messages import Assignment, Outcome, Report, Task
@@ -14,7 +16,6 @@ _SOURCES: tuple[Source, ...] = get_args(Source)
 _ENDLESS_FACTOR = 100  # of `epochs`, past which a loop is taken to have no end
 _NONFINITE_TO_DIVERGE = 3  # in a row, under `score: best`; mixed precision can overflow once and recover
 _MOST_HELD = 100_000
-_PRINTED_PRECISION = 1e-2
 _FLOAT32_PRECISION = 1e-6
 _NAMES_LISTED = 30
 
@@ -145,7 +146,7 @@ class ReportLog:
             self._switch_to(unused[0])
         for source in ("output", "code"):
             if len(held := self._held[source]) == 1 and self._is_held_newest and not self.ending:
-                self._amend(held[0], _PRINTED_PRECISION if source == "output" else 0.0)
+                self._amend(held[0], _is_rounded if source == "output" else operator.eq)
         if returned is not None and not self.ending:
             if self.count:
                 self._amend(returned)
@@ -206,7 +207,7 @@ class ReportLog:
         elif scoring.score == "best":
             self._amend({name: value for name, value in closing.items() if name != metric})
         else:
-            self._amend(closing, _FLOAT32_PRECISION)
+            self._amend(closing, partial(math.isclose, rel_tol=_FLOAT32_PRECISION))
 
     def _take_all_back(self) -> None:
         self._is_placed = True
@@ -236,14 +237,10 @@ class ReportLog:
                 self.is_at_milestone = not self.has_reached_end
         return True
 
-    def _amend(self, metrics: Metrics, precision: float = 0.0) -> None:
+    def _amend(self, metrics: Metrics, is_repeat: Callable[[float, float], bool] = operator.eq) -> None:
         """Add values to the latest report. The metric is left out if it only repeats that report's."""
         metrics, value = dict(metrics), metrics.get(self._task.metric)
-        if (
-            value is not None
-            and self._last is not None
-            and math.isclose(value, self._last, rel_tol=precision)
-        ):
+        if value is not None and self._last is not None and is_repeat(value, self._last):
             del metrics[self._task.metric]
         if (self.count and self._is_placed) or self._task.metric in metrics:
             self._record(metrics)
@@ -301,11 +298,9 @@ class ReportLog:
         return Outcome(
             "failed",
             "no end",
-            f"the trial went past {_ENDLESS_FACTOR} times the {self._max:g} that a full training "
-            "takes. If its loop "
-            "has no end, set `end_at_epochs: true`. If it reports many times in an epoch, report "
-            "`epoch` too, "
-            "or name the number that measures its progress under `progress`.",
+            f"the trial went past {_ENDLESS_FACTOR} times the {self._max:g} that a full training takes. "
+            "If its loop has no end, set `end_at_epochs: true`. If it reports many times in an epoch, "
+            "report `epoch` too, or name the number that measures its progress under `progress`.",
         )
 
     def _place(self, own: float | None) -> None:
@@ -331,7 +326,7 @@ class ReportLog:
         if source == "output" and self._values == 1 and self._last is not None:
             # The logged value may be in MLflow already, where its rounded print would be a second point.
             first, metric = self._held[source][0], self._task.metric
-            if math.isclose(first[metric], self._last, rel_tol=_PRINTED_PRECISION):
+            if _is_rounded(first[metric], self._last):
                 first[metric] = self._last
         if self._values:
             self._go_back_to(self._first)

@@ -22,6 +22,8 @@ from schuss.cluster.ray_jobs import RayJobsClient, RayJobsLauncher, SubmittedRay
 from schuss.orchestrator import Study
 from schuss.orchestrator.storage.storage import Storage
 
+pytestmark = pytest.mark.slow
+
 NAME = "étude $(touch x) `y` 'z'"
 SECRET = 'hunter2 ${HOME} "$(id)"'
 TRIAL = f"""
@@ -35,8 +37,6 @@ def fit(config):
 """
 SAVING_TRIAL = """
 import os, pathlib
-
-pytestmark = pytest.mark.slow
 
 def fit(config):
     pathlib.Path(os.environ["SCHUSS_CHECKPOINT"], "model").write_text(repr(config["x"]))

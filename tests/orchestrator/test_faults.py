@@ -1,7 +1,8 @@
+from pathlib import Path
+
 import pytest
 
 pytestmark = pytest.mark.slow
-from pathlib import Path
 
 
 def test_the_fault_benchmark_in_short(ray_session, monkeypatch):

@@ -8,9 +8,9 @@ import pytest
 import torch
 from hosts import ray_hosts
 from trial_code import RESUMABLE, assert_each_epoch_was_trained_once, held
+from workspace import Workspace, wait_for
 
 pytestmark = pytest.mark.slow
-from workspace import Workspace, wait_for
 
 
 @pytest.fixture(scope="module")

@@ -83,8 +83,9 @@ def test_a_full_disk_leaves_whole_records(tmp_path):
     assert (tmp_path / "journal.jsonl").read_text() == '{"format":1}\n'
 
 
-def test_a_study_stored_in_format_1_opens_whole(tmp_path):
-    shutil.copytree(Path(__file__).with_name("stored") / "format-1", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("stored_as", ["format-1", "format-2"])
+def test_a_stored_study_opens_whole(tmp_path, stored_as):
+    shutil.copytree(Path(__file__).with_name("stored") / stored_as, tmp_path, dirs_exist_ok=True)
     printed = Workspace(tmp_path).schuss("trials", "--json").stdout
     expected = json.loads((tmp_path / "trials.json").read_text())
     assert [
