@@ -11,7 +11,7 @@ import torch
 from local import LocalStudy
 from workspace import free_port
 
-from schuss.orchestrator.review.downloading import download_trial
+from schuss.orchestrator.review.best import download_trial
 
 # One weight that rises by 1 in each step, so the loss at any step is known: it is least after 12 steps.
 # An epoch has 4 steps. `kind` chooses the way of use. With "+kill" the trial is pre-empted once.
