@@ -25,7 +25,7 @@ from schuss.orchestrator.storage.stored_study import storage_of
 from schuss.orchestrator.study.study_file import StudyFile
 
 REPORTS = 6
-VICTIMS = ("driver", "worker", "follower", "trial", "server")
+VICTIMS = ("driver", "worker", "sync worker", "trial", "server")
 
 
 class Scene:
@@ -81,7 +81,7 @@ class Scene:
     def _processes(self, victim: str) -> list[psutil.Process]:
         mark = {
             "worker": "ray::StudyWorker",
-            "follower": "tracking.sync_worker",
+            "sync worker": "tracking.sync_worker",
             "trial": "worker.fork_server",
         }[victim]
         found = []

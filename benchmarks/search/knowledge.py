@@ -18,7 +18,7 @@ from problems import Problem
 
 from schuss.searchers.space import Space, guess
 
-Family = Callable[..., Problem]
+ProblemFactory = Callable[..., Problem]
 TRIALS, LONGER = 50, 70
 
 
@@ -33,114 +33,120 @@ def losses(results: list[dict]) -> np.ndarray:
 
 
 @cache
-def survey(family: Family) -> tuple[list[dict], dict]:
+def survey(make_problem: ProblemFactory) -> tuple[list[dict], dict]:
     """Return the results of random configs, and the best result of a few long searches."""
-    problem = family()
+    problem = make_problem()
     long = [
         r for seed in range(4) for r in run(problem, make_searcher("GP-EI", problem.space, 1000 + seed), 100)
     ]
     return run(problem, make_searcher("random", problem.space, 1000), 1000), long[np.nanargmin(losses(long))]
 
 
-def regret(family: Family, found: np.ndarray) -> np.ndarray:
+def regret(make_problem: ProblemFactory, found: np.ndarray) -> np.ndarray:
     """Return the log regret after each trial, where 0 is random search after five trials."""
-    chance, best = survey(family)
+    chance, best = survey(make_problem)
     start = np.median(np.nan_to_num(losses(chance), nan=np.inf).reshape(-1, 5).min(axis=1))
     return log_regret(best_so_far(found), best["loss"], start)
 
 
-def cold(name: str, family: Family, seed: int) -> np.ndarray:
-    return regret(family, losses(run(family(), make_searcher(name, family().space, seed), TRIALS)))
+def cold(name: str, make_problem: ProblemFactory, seed: int) -> np.ndarray:
+    return regret(
+        make_problem, losses(run(make_problem(), make_searcher(name, make_problem().space, seed), TRIALS))
+    )
 
 
-def warmed(name: str, family: Family, seed: int, earlier: Problem, trials: int) -> np.ndarray:
-    searcher = make_searcher(name, family().space, seed)
+def warmed(name: str, make_problem: ProblemFactory, seed: int, earlier: Problem, trials: int) -> np.ndarray:
+    searcher = make_searcher(name, make_problem().space, seed)
     results = run(earlier, make_searcher(name, earlier.space, 500 + seed), TRIALS)
     searcher.warm_start((result["config"], 100 * result["loss"] + 7) for result in results)
-    return regret(family, losses(run(family(), searcher, trials)))
+    return regret(make_problem, losses(run(make_problem(), searcher, trials)))
 
 
-def related(name: str, family: Family, seed: int) -> np.ndarray:
+def related(name: str, make_problem: ProblemFactory, seed: int) -> np.ndarray:
     """Run a search that is warm-started from 50 trials on another variant of the problem."""
-    return warmed(name, family, seed, family(1 + seed % 3), TRIALS)
+    return warmed(name, make_problem, seed, make_problem(1 + seed % 3), TRIALS)
 
 
-def misleading(name: str, family: Family, seed: int) -> np.ndarray:
+def misleading(name: str, make_problem: ProblemFactory, seed: int) -> np.ndarray:
     """Run a search that is warm-started from 50 trials on a variant whose ranges are all mirrored."""
-    other = family(1 + seed % 3)
+    other = make_problem(1 + seed % 3)
     space = Space(other.space)
     mirrored = Problem(
         "", other.space, lambda c: other.loss(space.decode(1 - space.encode(c)[0])), other.seconds
     )
-    return warmed(name, family, seed, mirrored, LONGER)
+    return warmed(name, make_problem, seed, mirrored, LONGER)
 
 
-def guessed(name: str, family: Family, seed: int, config: dict, trials: int) -> np.ndarray:
-    space = {key: guess(config[key], kind) for key, kind in family().space.items()}
-    return regret(family, losses(run(family(), make_searcher(name, space, seed), trials)))
+def guessed(name: str, make_problem: ProblemFactory, seed: int, config: dict, trials: int) -> np.ndarray:
+    space = {key: guess(config[key], kind) for key, kind in make_problem().space.items()}
+    return regret(make_problem, losses(run(make_problem(), make_searcher(name, space, seed), trials)))
 
 
-def good_config(family: Family, seed: int) -> dict:
+def good_config(make_problem: ProblemFactory, seed: int) -> dict:
     """Return the best config, with a normal error of a tenth of each range."""
-    space = Space(family().space)
-    point = space.encode(survey(family)[1]["config"])[0]
+    space = Space(make_problem().space)
+    point = space.encode(survey(make_problem)[1]["config"])[0]
     point = np.clip(point + np.random.default_rng(seed).normal(0, 0.1, len(point)), 0, 1)
     return space.decode(point)
 
 
-def good_guess(name: str, family: Family, seed: int) -> np.ndarray:
-    return guessed(name, family, seed, good_config(family, seed), TRIALS)
+def good_guess(name: str, make_problem: ProblemFactory, seed: int) -> np.ndarray:
+    return guessed(name, make_problem, seed, good_config(make_problem, seed), TRIALS)
 
 
-def added_by_hand(name: str, family: Family, seed: int) -> np.ndarray:
+def added_by_hand(name: str, make_problem: ProblemFactory, seed: int) -> np.ndarray:
     """Run a search in which a good config is added as the sixth trial."""
-    problem, config = family(), good_config(family, seed)
+    problem, config = make_problem(), good_config(make_problem, seed)
     searcher = make_searcher(name, problem.space, seed)
     results = [*run(problem, searcher, 5), {"loss": problem.loss(config)}]
     searcher.add_evaluated_point(config, results[-1]["loss"])
-    return regret(family, losses(results + run(problem, searcher, TRIALS - len(results))))
+    return regret(make_problem, losses(results + run(problem, searcher, TRIALS - len(results))))
 
 
-def bad_guess(name: str, family: Family, seed: int) -> np.ndarray:
+def bad_guess(name: str, make_problem: ProblemFactory, seed: int) -> np.ndarray:
     """Run a search whose guess is the worst of ten random configs."""
-    ten = survey(family)[0][10 * seed % 1000 :][:10]
-    return guessed(name, family, seed, ten[np.argmax(losses(ten))]["config"], LONGER)
+    ten = survey(make_problem)[0][10 * seed % 1000 :][:10]
+    return guessed(name, make_problem, seed, ten[np.argmax(losses(ten))]["config"], LONGER)
 
 
-def timed(name: str, family: Family, seed: int, cost: str | None) -> np.ndarray:
+def timed(name: str, make_problem: ProblemFactory, seed: int, cost: str | None) -> np.ndarray:
     """Return the regret at 100 moments of the time that 50 random trials take."""
-    budget = TRIALS * np.mean([result["seconds"] for result in survey(family)[0]])
-    results = run(family(), make_searcher(name, family().space, seed, cost=cost), 6 * TRIALS, budget)
+    budget = TRIALS * np.mean([result["seconds"] for result in survey(make_problem)[0]])
+    results = run(
+        make_problem(), make_searcher(name, make_problem().space, seed, cost=cost), 6 * TRIALS, budget
+    )
     ends = np.cumsum([result["seconds"] for result in results])
-    regrets = regret(family, np.array([math.nan, *losses(results)]))
+    regrets = regret(make_problem, np.array([math.nan, *losses(results)]))
     return regrets[np.searchsorted(ends, np.linspace(0.01, 1, 100) * budget, side="right")]
 
 
-def limited(name: str, family: Family, seed: int, told: bool) -> np.ndarray:
+def limited(name: str, make_problem: ProblemFactory, seed: int, told: bool) -> np.ndarray:
     """Return the regret among trials that are as fast as the fastest quarter of random ones."""
-    limit = np.quantile([result["seconds"] for result in survey(family)[0]], 0.25)
-    searcher = make_searcher(name, family().space, seed, constraints=[f"seconds <= {limit}"] * told)
-    results = run(family(), searcher, TRIALS)
-    return regret(family, np.array([r["loss"] if r["seconds"] <= limit else math.nan for r in results]))
+    limit = np.quantile([result["seconds"] for result in survey(make_problem)[0]], 0.25)
+    searcher = make_searcher(name, make_problem().space, seed, constraints=[f"seconds <= {limit}"] * told)
+    results = run(make_problem(), searcher, TRIALS)
+    return regret(make_problem, np.array([r["loss"] if r["seconds"] <= limit else math.nan for r in results]))
 
 
-def ended(name: str, family: Family, seed: int) -> tuple[int, float]:
+def ended(name: str, make_problem: ProblemFactory, seed: int) -> tuple[int, float]:
     """Return the trial, of 150, at which the search converges, and the regret that ending there leaves."""
-    searcher, found, end = make_searcher(name, family().space, seed), [], 0
+    searcher, found, end = make_searcher(name, make_problem().space, seed), [], 0
     for number in range(1, 151):
-        found += run(family(), searcher, 1)
+        found += run(make_problem(), searcher, 1)
         end = end or number * (number == 150 or searcher.has_converged())
-    regrets = 10 ** regret(family, losses(found))
+    regrets = 10 ** regret(make_problem, losses(found))
     return end, regrets[end - 1] - regrets[-1]
 
 
-def measure(name: str, families: Sequence[Family], seeds: int) -> None:
+def measure(name: str, factories: Sequence[ProblemFactory], seeds: int) -> None:
     def runs(arm: Callable, *more: Any) -> np.ndarray:
-        return np.array([[arm(name, family, seed, *more) for seed in range(seeds)] for family in families])
+        return np.array(
+            [[arm(name, make_problem, seed, *more) for seed in range(seeds)] for make_problem in factories]
+        )
 
     def show(what: str, ours: np.ndarray, plain: np.ndarray) -> None:
         each = (
-            f"{f().name} {budget_share(ours[[i]], plain[[i]]).split()[0]}" for i, f in enumerate(families)
+            f"{f().name} {budget_share(ours[[i]], plain[[i]]).split()[0]}" for i, f in enumerate(factories)
         )
         print(f"{name}, {what}: {budget_share(ours, plain)} of the budget; {', '.join(each)}", flush=True)
 
@@ -149,7 +155,9 @@ def measure(name: str, families: Sequence[Family], seeds: int) -> None:
         show(arm.__name__.replace("_", " "), runs(arm), plain)
     show("cost", runs(timed, "seconds"), runs(timed, None))
     show("constraint", runs(limited, True), runs(limited, False))
-    ends, lost = np.array([ended(name, family, seed) for family in families for seed in range(seeds // 4)]).T
+    ends, lost = np.array(
+        [ended(name, make_problem, seed) for make_problem in factories for seed in range(seeds // 4)]
+    ).T
     print(
         f"{name}, convergence: {(ends < 150).mean():.0%} of studies end before trial 150, on average at"
         f" {ends.mean():.0f}; regret lost: mean {lost.mean():.3f}, most {lost.max():.3f}"
@@ -162,9 +170,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=40)
     parser.add_argument("--development", action="store_true", help="use the problems that may guide changes")
     options = parser.parse_args()
-    families = problems.FAMILIES + fitted_problems.FAMILIES if options.development else held_out.FAMILIES
+    factories = problems.FAMILIES + fitted_problems.FAMILIES if options.development else held_out.FAMILIES
     for name in options.searchers:
-        measure(name, families, options.seeds)
+        measure(name, factories, options.seeds)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def main() -> None:
     print(
         "| Problem | Best trial too good by | Winner's mean too good by | True loss gained | Interval holds |"
     )
-    for problem in (family() for family in FAMILIES):
+    for problem in (make_problem() for make_problem in FAMILIES):
         found = [one_study(problem, searcher, seed) for searcher in ("gp", "tpe") for seed in seeds]
         print(
             f"| {problem.name} | {' | '.join(f'{mean:.1%}' for mean in np.mean(found, axis=0))} |", flush=True

@@ -49,7 +49,7 @@ _SETTINGS = re.compile(
 _DEEPEST_NESTING = 20
 
 
-class Split(IntEnum):
+class DataSplit(IntEnum):
     """The data that a number was measured on. Of several with the metric's name, the highest counts."""
 
     TRAIN = auto()
@@ -59,9 +59,9 @@ class Split(IntEnum):
 
 
 _SPLITS = (
-    dict.fromkeys(["train", "training"], Split.TRAIN)
-    | dict.fromkeys(["test", "testing"], Split.TEST)
-    | dict.fromkeys(["val", "valid", "validation", "eval", "evaluation", "dev"], Split.VALIDATION)
+    dict.fromkeys(["train", "training"], DataSplit.TRAIN)
+    | dict.fromkeys(["test", "testing"], DataSplit.TEST)
+    | dict.fromkeys(["val", "valid", "validation", "eval", "evaluation", "dev"], DataSplit.VALIDATION)
 )
 
 
@@ -100,7 +100,7 @@ class Reading:
     text: str  # The value as it was printed.
     form: tuple[str, ...]  # How the name and the value were written, which tells print statements apart.
     role: Role
-    split: Split
+    split: DataSplit
     has_remark: bool  # Whether words such as "saving" follow the value.
 
 
@@ -177,7 +177,7 @@ class LineParser:
             has_remark(line[chosen.end :][:200]),
         )
 
-    def _rank(self, pair: _Pair) -> tuple[int, int, bool, Split] | None:
+    def _rank(self, pair: _Pair) -> tuple[int, int, bool, DataSplit] | None:
         """Return how well a pair stands for the metric, or None if it is another number."""
         parts = name_parts(pair.name)
         if parts[-1:] != self._parts[-1:]:
@@ -187,11 +187,11 @@ class LineParser:
         if parts == self._parts:
             is_exact = pair.name == self._metric
             if self._metric_has_split or not pair.split:
-                return role, 2 - bool(pair.path), is_exact, Split.UNNAMED
+                return role, 2 - bool(pair.path), is_exact, DataSplit.UNNAMED
             return role, 0, is_exact, _SPLITS[pair.split]
         prefixes = [" ".join(before[start:]) for start in range(len(before))] + [pair.split]
         if any(name_parts(prefix) + parts == self._parts for prefix in prefixes):
-            return role, 1, False, Split.UNNAMED
+            return role, 1, False, DataSplit.UNNAMED
         return None
 
     def _pairs(self, line: str) -> Iterator[_Pair]:

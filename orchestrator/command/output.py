@@ -10,10 +10,10 @@ from schuss.orchestrator.wording import one_line, printable
 
 from .line_parser import (
     NUMBER,
+    DataSplit,
     LineParser,
     Reading,
     Role,
-    Split,
     has_remark,
     is_settings_heading,
     name_parts,
@@ -74,7 +74,7 @@ class OutputReader:
         self._similar_lines: deque[str] = deque(maxlen=_NEAR_MISSES)
         self._last_report: Report = {}
         self._last_line: tuple[int, Reading] | None = None
-        self._split = Split.TRAIN
+        self._split = DataSplit.TRAIN
         self._training_reports: deque[Report] = deque(maxlen=_MOST_HELD_REPORTS)
         self._training_epochs: set[float | None] = set()
         self._announced: deque[Report] = deque(maxlen=_MOST_HELD_REPORTS)
@@ -188,7 +188,7 @@ class OutputReader:
             return [self._last_report | report]
         self._lightning.replace()
         self._last_line = stream, reading
-        if reading.split is Split.TRAIN and len(self._training_epochs) < 3:
+        if reading.split is DataSplit.TRAIN and len(self._training_epochs) < 3:
             # A validation line with the same name may yet follow, and then these do not count.
             self._training_reports.append(report)
             self._training_epochs.add(report.get("epoch"))

@@ -99,7 +99,7 @@ class Training:
     def __init__(self, model: Any, settings: list[Any]) -> None:
         from schuss.trainables.scoring import Scoring
 
-        state, order = _state(), _trial().ask(protocol.Training())
+        state, order = _state(), _trial().ask(protocol.BeginTraining())
         if order == "ended":
             raise SystemExit(0) if state.info.is_command else StopTrial
         earlier = state.latest
@@ -257,7 +257,10 @@ class Training:
         return metrics[name] if verdict.counts else None, verdict.goes_on
 
     def _has_neighbours(self) -> bool:
-        """The user's own saves make the supervisor copy the folder, and ours must not be stale then."""
+        """Return whether the user's code saves into the checkpoint folder too.
+
+        Its saves make the supervisor copy the folder, and our files must not be stale then.
+        """
         folder = Path(_state().info.checkpoint)
         return any(path.name not in self.files for path in folder.iterdir())
 

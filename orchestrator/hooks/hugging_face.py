@@ -45,7 +45,7 @@ def _info() -> TrialInfo:
     return trial.info
 
 
-class _Engine:
+class _HuggingFaceEngine:
     """The `frameworks.Engine` of a Hugging Face trainer."""
 
     def __init__(self, trainer: Any) -> None:
@@ -78,7 +78,10 @@ class _Engine:
         return {} if is_resumable else None
 
     def _can_go_on(self) -> bool:
-        """A resumed trainer takes at least one more step, unless all of its epochs are over."""
+        """Return whether it is safe to resume from here.
+
+        A resumed trainer steps on unless its epochs are over.
+        """
         state = self._trainer.state
         return not self._trainer.control.should_training_stop or state.epoch >= state.num_train_epochs
 
@@ -126,7 +129,7 @@ class SchussCallback(TrainerCallback):
         self._training.validate_on(_data_sets(self._trainer.eval_dataset))
         if self._training.resumed:
             _load_renamed_weights(self._trainer, Path(_info().checkpoint))
-        self._training.begin(_Engine(self._trainer))
+        self._training.begin(_HuggingFaceEngine(self._trainer))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._training.note_step()
@@ -135,7 +138,7 @@ class SchussCallback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         self._is_new = True
         if _info().metric in logs:
-            self._training.claim(_Engine(self._trainer))
+            self._training.claim(_HuggingFaceEngine(self._trainer))
         self._logged |= logs
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -143,7 +146,7 @@ class SchussCallback(TrainerCallback):
         if args.load_best_model_at_end:
             self._training.note_step()
         self.report(is_last=True)
-        self._training.end(_Engine(self._trainer), self._logged)
+        self._training.end(_HuggingFaceEngine(self._trainer), self._logged)
 
     def report(self, is_last: bool = False) -> None:
         """Report what this step has logged, and end the training if the trial is stopped."""
@@ -160,7 +163,9 @@ class SchussCallback(TrainerCallback):
             and state.best_model_checkpoint == self._best  # a resume needs the best one that it names
         )
         self._is_new, self._best = False, state.best_model_checkpoint
-        if not training.report(_Engine(trainer), logged, Position(state.epoch, state.global_step), may_skip):
+        if not training.report(
+            _HuggingFaceEngine(trainer), logged, Position(state.epoch, state.global_step), may_skip
+        ):
             control.should_training_stop = True
 
 
@@ -232,7 +237,7 @@ def _report_evaluation(trainer: Any, given: Any, metrics: dict[str, Any]) -> Non
     if training and training.is_validated_on(data):
         training.validate_on(data)
         position = Position(trainer.state.epoch, trainer.state.global_step)
-        training.report_evaluation(_Engine(trainer), metrics, position)
+        training.report_evaluation(_HuggingFaceEngine(trainer), metrics, position)
     elif trainer.is_world_process_zero():
         offer_evaluation(metrics)
 

@@ -120,7 +120,7 @@ class _Loader:
 
 
 def _loaded_generators() -> list[str]:
-    """A module that is still being executed may lack its functions."""
+    """Return the generators that are loaded. A module that is still loading may lack its functions."""
     return [
         name
         for name, functions in _GENERATORS.items()

@@ -35,7 +35,7 @@ def _info() -> TrialInfo:
     return trial.info
 
 
-class _Engine:
+class _LightningEngine:
     """The `frameworks.Engine` of a Lightning trainer."""
 
     def __init__(self, trainer: Any, training: Training) -> None:
@@ -103,7 +103,7 @@ class _Hooks:
         if self._training:
             # Last, so that our checkpoint holds what the other callbacks made of each validation.
             trainer.callbacks = [*(each for each in trainer.callbacks if each is not self), self]
-            self._training.begin(_Engine(trainer, self._training))
+            self._training.begin(_LightningEngine(trainer, self._training))
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if self._training and self._training.resumed and self._training.resumed["notes"]["has_stopped"]:
@@ -136,7 +136,7 @@ class _Hooks:
         if has_metric:
             self._is_validation_metric = True
             self._training.validate_on(_validation_data(trainer))
-            self._training.claim(_Engine(trainer, self._training))
+            self._training.claim(_LightningEngine(trainer, self._training))
         if trainer.sanity_checking or not self._batches:  # no batch yet: Lightning repeats one on a resume
             return
         if self._is_at_epoch_end(trainer):
@@ -155,7 +155,7 @@ class _Hooks:
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._report(trainer, None, is_last=True)
         if self._training:
-            self._training.end(_Engine(trainer, self._training), self._latest)
+            self._training.end(_LightningEngine(trainer, self._training), self._latest)
 
     def on_exception(self, trainer: Any, module: Any, error: BaseException) -> None:
         # The user's own `tune.report` has stopped the trial. Only rank 0 knows, so a group cannot save.
@@ -165,7 +165,7 @@ class _Hooks:
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         # The table that `validate` and `test` have just printed is no report.
         if client.current() and stage != "fit" and (training := Training.latest()) and training.has_metric:
-            training.claim(_Engine(trainer, training))
+            training.claim(_LightningEngine(trainer, training))
 
     def _after_epoch(self, trainer: Any, helper: Any) -> None:
         trainer.callbacks = [each for each in trainer.callbacks if each is not helper]
@@ -187,7 +187,7 @@ class _Hooks:
         may_skip = not is_last and best_paths == self._best_paths and self._has_far_to_go(trainer, training)
         self._best_paths = best_paths
         position = Position(self._epoch(trainer), trainer.global_step)
-        if not training.report(_Engine(trainer, training), logged, position, may_skip):
+        if not training.report(_LightningEngine(trainer, training), logged, position, may_skip):
             trainer.should_stop = True
             trainer.fit_loop.min_epochs = trainer.fit_loop.min_steps = None
 
@@ -261,7 +261,7 @@ def _report_evaluation(trainer: Any, module: Any, logged: dict[str, Any]) -> Non
     if training and training.is_validated_on(data):
         training.validate_on(data)
         position = Position(trainer.current_epoch, trainer.global_step)
-        training.report_evaluation(_Engine(trainer, training), logged, position)
+        training.report_evaluation(_LightningEngine(trainer, training), logged, position)
     elif trainer.is_global_zero:
         offer_evaluation(logged)
 

@@ -75,11 +75,11 @@ class _Redirection:
 
     def _find_run(self) -> tuple[str, Any]:
         uri = _trial().info.tracking_uri
-        # A process whose parent writes to the spool must do the same, since they may share run ids.
-        if os.environ.get(_URI_VARIABLE) != _spool_uri() and (run_id := _ask_run_id()):
+        # A process whose parent writes to the offline store must do the same, since they may share run ids.
+        if os.environ.get(_URI_VARIABLE) != _offline_uri() and (run_id := _ask_run_id()):
             with suppress(Exception), variables(_FIRST_CONTACT):  # this machine may not reach the tracker
                 return uri, self._open_store(uri).get_run(run_id)
-        return _spool_uri(), _spool_run(self._open_store)
+        return _offline_uri(), _offline_run(self._open_store)
 
 
 _redirection: _Redirection | None = None
@@ -99,7 +99,7 @@ def begin_trial() -> None:
         if run_id is None:
             from mlflow.tracking._tracking_service.utils import _tracking_store_registry as registry
 
-            uri, run_id = _spool_uri(), _spool_run(registry.get_store).info.run_id
+            uri, run_id = _offline_uri(), _offline_run(registry.get_store).info.run_id
         os.environ.update({_RUN_VARIABLE: run_id, _URI_VARIABLE: uri})
     elif _redirection and _redirection.store:
         atexit.unregister(_redirection.store.finish)
@@ -127,11 +127,11 @@ def _ask_run_id() -> str | None:
     return _trial().ask(AskRunId()) if _trial().info.tracking_uri else None
 
 
-def _spool_uri() -> str:
+def _offline_uri() -> str:
     return store_uri(Path(_trial().info.folder, OFFLINE_FOLDER, OFFLINE_STORE))
 
 
-def _spool_run(open_store: Callable[[str], Any]) -> Any:
+def _offline_run(open_store: Callable[[str], Any]) -> Any:
     from schuss.orchestrator.tracking import offline_store
 
     return offline_store.open_run(Path(_trial().info.folder, OFFLINE_FOLDER), open_store)

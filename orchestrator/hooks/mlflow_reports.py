@@ -1,6 +1,6 @@
 """Turns the metrics that a trial logs to its MLflow run into reports.
 
-The follower copies each report to the run, so a point that went into a report is not also sent to MLflow.
+The sync worker copies each report to the run, so a point that went into a report is not also sent to MLflow.
 A report holds only the names that the study needs. All others keep the steps that the user gave them.
 """
 

@@ -29,7 +29,7 @@ class TrialStore:
     are not defined here go straight to the wrapped store.
 
     Args:
-        store: The store of the study's tracker, or of the trial's spool.
+        store: The store of the study's tracker, or of the trial's offline store.
         run: The trial's run in that store.
         trial: The connection to the trial's supervisor.
         earlier_runs: Ids that also stand for the trial's run, since a reused process may have kept them.

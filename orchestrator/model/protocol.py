@@ -90,7 +90,7 @@ class Verdict(NamedTuple):
     counts: bool  # false if the trial's reports are taken from another source
 
 
-class Training(NamedTuple):
+class BeginTraining(NamedTuple):
     """A framework begins a training. The reply is "first", "later", or "ended" if the trial is over.
 
     A later training that has the metric takes back the callback's reports: no curve stands for such a trial.

@@ -126,7 +126,7 @@ class ReportLog:
         return self.source == "callback"
 
     def begin_training(self) -> str:
-        """Note that a framework begins a training, and return the reply to `protocol.Training`."""
+        """Note that a framework begins a training, and return the reply to `protocol.BeginTraining`."""
         if self.ending:
             return "ended"
         self._is_later_training = self._begins_anew = self._is_claimed

@@ -146,7 +146,7 @@ class Supervisor:
                 if self._reports.ending and not is_told and self._is_counted(metrics, source):
                     self._stop_command()
                 return Verdict(not (self._reports.ending and is_told), counts)
-            case protocol.Training():
+            case protocol.BeginTraining():
                 return self._reports.begin_training()
             case protocol.Claim():
                 return self._reports.claim()

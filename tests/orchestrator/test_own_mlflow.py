@@ -179,7 +179,7 @@ def test_the_calls_of_a_function_land_in_its_run(workspace, users_own):
     assert [value for _, value in read_prior(workspace.study, 0)["trials"]] == [CURVE[-1]] * len(KINDS)
 
 
-def test_the_calls_of_a_command_are_spooled_while_the_tracker_is_down(
+def test_the_calls_of_a_command_are_kept_while_the_tracker_is_down(
     workspace, users_own, tmp_path, empty_store, monkeypatch
 ):
     server = mlflow_server(tmp_path, f"sqlite:///{shutil.copy(empty_store, tmp_path)}")
@@ -213,7 +213,7 @@ def test_one_source_counts(workspace, is_command):
         def fit(config):
             for epoch in range(3):
                 mlflow.log_metric("loss", 1 / (epoch + 3), step=epoch)
-                time.sleep(2 * (epoch == 0))  # lets the follower copy the logged value before the other comes
+                time.sleep(2 * (epoch == 0))  # lets MLflow get the logged value before the other comes
                 yield 1 / (epoch + 3)
 
         if __name__ == "__main__":
@@ -353,7 +353,7 @@ def test_hugging_face_reports_its_steps(workspace):
     assert {step for step, _ in history(workspace, run, "loss")} >= {1, 2, 3, 4, 5, 6}
 
 
-def test_the_follower_goes_on_if_a_param_was_logged_before_its_own(tmp_path, empty_store):
+def test_the_sync_worker_goes_on_if_a_param_was_logged_before_its_own(tmp_path, empty_store):
     (tmp_path / ".schuss").mkdir()
     shutil.copyfile(empty_store, tmp_path / ".schuss/mlflow.db")
     folder = Workspace(tmp_path).write("def fit(config): pass")
@@ -369,7 +369,7 @@ def test_the_follower_goes_on_if_a_param_was_logged_before_its_own(tmp_path, emp
         with mirror() as first:
             first.catch_up()
         trial = run.trial([2.0], {"x": 0})
-        # A follower died just after it had made this run, and another program logged to it.
+        # A sync worker died just after it had made this run, and another program logged to it.
         parent = folder.runs()[0].info
         tags = {"mlflow.parentRunId": parent.run_id, "schuss.trial": trial.number}
         made = folder.client().create_run(parent.experiment_id, entries.milliseconds(trial.created), tags)

@@ -67,14 +67,14 @@ def test_the_embedded_ray_is_private_and_ends_with_the_study(workspace, tmp_path
     (trial,) = wait_for(lambda: [trial for trial in workspace.trials() if trial.epochs])
     assert trial.metrics["is_at_home"]
 
-    family = psutil.Process(process.pid).children(recursive=True)
-    rays = [member for member in family if member.name() in ("gcs_server", "raylet")]
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    rays = [member for member in descendants if member.name() in ("gcs_server", "raylet")]
     assert len(rays) == 2
     for member in rays:
         variables = member.environ()
         assert Path(variables["HOME"], "ray_bootstrap_config.yaml").exists()
         assert (variables["RAY_USAGE_STATS_ENABLED"], variables["RAY_AUTH_MODE"]) == ("0", "token")
-    pids = {process.pid, *(member.pid for member in family)}
+    pids = {process.pid, *(member.pid for member in descendants)}
     sockets = [found for found in psutil.net_connections() if found.pid in pids]
     addresses = {
         ipaddress.ip_address(end.ip) for found in sockets for end in (found.laddr, found.raddr) if end
@@ -84,5 +84,5 @@ def test_the_embedded_ray_is_private_and_ends_with_the_study(workspace, tmp_path
 
     os.killpg(process.pid, end)
     assert ("the same command goes on" in workspace.finish(process, status).stderr) == (end == signal.SIGTERM)
-    wait_for(lambda: not alive(family))
+    wait_for(lambda: not alive(descendants))
     assert {path.name for path in tmp_path.iterdir()} <= {".cache", ".config"}

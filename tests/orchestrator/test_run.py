@@ -207,7 +207,7 @@ def test_knowledge_and_wishes_all_in_one_study(workspace, tmp_path):
     wait_for(lambda: workspace.history().trials)
     assert "breaks the constraint" in workspace.schuss("add", "x=1", "n=8", status=2).stderr
     workspace.schuss("add", "x=1e-2", "n=3")
-    workspace.schuss("trials")  # meanwhile the study looks into its inbox
+    workspace.schuss("trials")  # meanwhile the study looks for added configs
     (workspace.folder / "hold").unlink()
     printed = workspace.finish(process).stdout
 
