@@ -1,15 +1,13 @@
 """The launcher for a running Ray cluster, which it reaches through the Ray Jobs API."""
 
-import os
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import requests
 
+from schuss.cluster import ray_access
 from schuss.cluster.bootstrap import version_problem
 from schuss.cluster.errors import ClusterError, ClusterUnavailable, JobExists, NoSuchJob
 from schuss.cluster.job_bundle import JobBundle, archive, digest, entrypoint
@@ -25,9 +23,9 @@ from schuss.cluster.launcher import (
     next_owners,
     wait_for_end,
 )
+from schuss.cluster.ray_access import ADDRESS_HINT
 
 _TIMEOUTS = (10, 60)  # to connect, and between two bytes
-_ADDRESS_HINT = "Give the address of the head's dashboard, such as http://HEAD:8265."
 _DEFAULT_STORAGE = "~/.schuss"
 _PRIVATE_FOLDER = "private-files"
 # The keys of a job's metadata. Jobs from earlier versions have them too, except for the project.
@@ -43,16 +41,23 @@ _STATUSES = {
 class RayJobsClient:
     """Sends requests to the Ray Jobs API. Ray's own client has no timeouts, and hides the status codes."""
 
-    def __init__(self, address: str) -> None:
-        """Connect to a dashboard, and check the token and the Ray version. Raises ClusterError."""
-        self.address = _normalize_address(address)
-        self._token, self._token_source = _find_token()
+    def __init__(self, address: str, is_remembered: bool = False) -> None:
+        """Connect to a dashboard, and check the token and the Ray version. Raises ClusterError.
+
+        An address that `is_remembered`, and not named by the user now, gets only a token that it has had.
+        """
+        self.address = ray_access.normalize_address(address)
+        token, self._token_source = ray_access.find_token()
+        self._withholds_token = bool(token) and is_remembered and not ray_access.was_given(address, token)
+        self._token = None if self._withholds_token else token
         try:
             version = self._ray_version()
         except ClusterUnavailable as error:
-            raise ClusterUnavailable(f"{error}. {_ADDRESS_HINT}") from None
+            raise ClusterUnavailable(f"{error}. {ADDRESS_HINT}") from None
         if problem := version_problem(ray=version):
             raise ClusterError(problem)
+        if not is_remembered:
+            ray_access.remember(self.address, self._token)
 
     def request(self, method: str, path: str, **content: Any) -> Any:
         """Send a request to a path under /api, and return the JSON of the response if it has any."""
@@ -74,7 +79,7 @@ class RayJobsClient:
             return self.request("GET", "version")["ray_version"]
         except (NoSuchJob, TypeError, KeyError, ValueError):
             raise ClusterError(
-                f"wrong address: the server at {self.address} is not Ray's Jobs API. {_ADDRESS_HINT}"
+                f"wrong address: the server at {self.address} is not Ray's Jobs API. {ADDRESS_HINT}"
             ) from None
 
     def _send(self, method: str, path: str, **content: Any) -> requests.Response:
@@ -92,6 +97,13 @@ class RayJobsClient:
             raise ClusterUnavailable(f"no Ray Jobs API answers at the address {self.address}") from None
 
     def _token_problem(self) -> str:
+        if self._withholds_token:
+            return (
+                f"the study was last sent to {self.address}, which needs a token. The one in "
+                f"{self._token_source} was not sent, since you have not given it for that address. "
+                f"If it belongs there, run `schuss status` once with --address {self.address}, "
+                "or set RAY_API_SERVER_ADDRESS"
+            )
         if self._token_source:
             return f"wrong token: the cluster at {self.address} rejects the token in {self._token_source}"
         return (
@@ -168,12 +180,13 @@ class RayJobsLauncher(Launcher[SubmittedRayJob]):
 
     Args:
         address: The address of the head's dashboard, such as `http://HEAD:8265`.
+        is_remembered: Whether the address comes from a note in the study's folder, and not from the user.
     """
 
     max_bundle_bytes = 100 * 10**6  # the dashboard accepts no larger request
 
-    def __init__(self, address: str) -> None:
-        self._client = RayJobsClient(address)
+    def __init__(self, address: str, is_remembered: bool = False) -> None:
+        self._client = RayJobsClient(address, is_remembered)
 
     def __str__(self) -> str:
         return f"the cluster at {self._client.address}"
@@ -211,34 +224,3 @@ class RayJobsLauncher(Launcher[SubmittedRayJob]):
                 raise JobExists(f"the {job} already exists") from None
             raise
         return job
-
-
-def _normalize_address(address: str) -> str:
-    """Return the address as a URL without a trailing slash. Raises ClusterError if it cannot be one."""
-    if "@" in address:
-        raise ClusterError("the address must contain no user or password; put a token in RAY_AUTH_TOKEN")
-    url = (address if "://" in address else f"http://{address}").strip().rstrip("/")
-    try:
-        parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_valid = False
-    if not is_valid or address == "auto":
-        raise ClusterError(f"wrong address: {address}. {_ADDRESS_HINT}")
-    return url
-
-
-def _find_token() -> tuple[str | None, str | None]:
-    """Return the token and where it came from. The places are tried in the same order as by Ray."""
-    token, source = os.environ.get("RAY_AUTH_TOKEN", "").strip(), "RAY_AUTH_TOKEN"
-    if not token:
-        path = os.environ.get("RAY_AUTH_TOKEN_PATH")
-        source = path or "~/.ray/auth_token"
-        try:
-            token = Path(source).expanduser().read_text(errors="replace").strip()
-        except OSError as error:
-            if path:
-                raise ClusterError(f"the token in {path} cannot be read: {error.strerror}") from None
-    if not (token.isascii() and token.isprintable()):
-        raise ClusterError(f"wrong token: the token in {source} contains line breaks or invalid characters")
-    return (token, source) if token else (None, None)

@@ -26,7 +26,14 @@ Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="The Ku
 Image = Annotated[str | None, typer.Option(help="An image with Ray and Python 3.11 or later.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Start over, and set the stored study aside.")]
 Wait = Annotated[bool, typer.Option(help="Follow the study to its end, and exit with its status.")]
-Credentials = Annotated[bool, typer.Option(help="Send this shell's bucket and MLflow credentials.")]
+Credentials = Annotated[
+    bool | None,
+    typer.Option(
+        help="Send all or none of this shell's bucket and MLflow credentials. "
+        "Default: all but AWS keys that expire.",
+        show_default=False,
+    ),
+]
 
 
 @app.command()
@@ -37,7 +44,7 @@ def submit(
     fresh: Fresh = False,
     keep_results: KeepResults = False,
     wait: Wait = True,
-    credentials: Credentials = True,
+    credentials: Credentials = None,
 ) -> None:
     """Run a study on a Ray cluster. The same command resumes it."""
     from schuss.orchestrator.launching import jobs
@@ -58,7 +65,7 @@ def launch(
     fresh: Fresh = False,
     keep_results: KeepResults = False,
     wait: Wait = True,
-    credentials: Credentials = True,
+    credentials: Credentials = None,
 ) -> None:
     """Run a study on Kubernetes as a RayJob. The same command resumes it."""
     from schuss.orchestrator.launching import jobs
@@ -75,7 +82,7 @@ def render(
     image: Image = None,
     namespace: Namespace = None,
     overrides: Overrides = None,
-    credentials: Credentials = True,
+    credentials: Credentials = None,
     with_secrets: Annotated[
         bool, typer.Option("--with-secrets", help="Print the Secret even if it holds credentials.")
     ] = False,

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from schuss.cluster.job_bundle import select_files
+from schuss.cluster.file_selection import select_files
 from schuss.orchestrator.storage.files import Files, LocalFiles
 
 _CHUNK_BYTES = 16 * 2**20
@@ -19,8 +19,8 @@ class _FileServer:
     def names(self, root: Path, folder: str) -> list[str]:
         return LocalFiles(root).names(folder)
 
-    def shippable(self, root: Path, storage: Path) -> list[str]:
-        return list(select_files(root, skip=[storage]).files)
+    def shippable(self, root: Path, storage: Path, added: list[str]) -> list[str]:
+        return list(select_files(root, skip=[storage], add=added).files)
 
     def read(self, path: Path, offset: int) -> tuple[bytes, int]:
         with path.open("rb") as file:
@@ -60,9 +60,9 @@ class HeadFiles(Files):
     def names(self, folder: str) -> list[str]:
         return ray.get(self._server.names.remote(self.root, folder))
 
-    def shippable(self, folder: Path, storage: Path) -> list[str]:
+    def shippable(self, folder: Path, storage: Path, added: list[str]) -> list[str]:
         """Return the files of the driver's folder that `schuss submit` would send to a cluster."""
-        return ray.get(self._server.shippable.remote(folder, storage))
+        return ray.get(self._server.shippable.remote(folder, storage, added))
 
     def has_same(self, key: str, local: Path) -> bool:
         """Return whether a local file starts with the same chunk, which is all of any source file."""

@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -33,6 +34,7 @@ class Plan:
     workers: int
     project: Project
     shared: list[str]
+    upload: list[str]
     code_files: list[str]
     driver_files: HeadFiles | None  # None if every worker runs on the driver's machine
     storage_root: Path
@@ -101,44 +103,54 @@ class Host:
     def project(self) -> Project:
         """The study's folder as this machine has it.
 
-        What it lacks is fetched once, for all of its workers.
+        What it lacks is fetched once, for all of its workers. Only the trials' code and the files that
+        `schuss submit` would upload leave the driver's machine.
         """
         plan, project, files = self._plan, self._plan.project, self._plan.driver_files
         assert project.snapshot
         if files is None or project.snapshot.exists():
             return project
         machine, folder = scratch_folder(plan.token), project.folder
+        frozen = {path: str(project.source_of(path)) for path in project.copies}
+
+        def sendable() -> set[str]:
+            return {*files.shippable(folder, plan.storage_root, plan.upload), *plan.code_files}
+
+        def fetch_snapshot(target: Path) -> None:
+            paths = {os.path.normpath(folder / name) for name in sendable()}
+            for path, source in frozen.items():
+                (copy := target / path.lstrip(os.sep)).parent.mkdir(parents=True, exist_ok=True)
+                if path in paths:
+                    files.download(source, copy)
+                else:
+                    with suppress(OSError):  # a file that is held back is there only if the disk is shared
+                        shutil.copy2(path, copy)
+
+        def fetch_folder(target: Path) -> None:
+            for name in sendable():
+                if (target / name).resolve().is_relative_to(target.resolve()):
+                    (target / name).parent.mkdir(parents=True, exist_ok=True)
+                    files.download(frozen.get(str(folder / name), str(folder / name)), target / name)
+
         if all(files.has_same(str(folder / name), folder / name) for name in plan.code_files):
+            _fill_once(machine / "fetched", fetch_snapshot)
             here = replace(project, snapshot=machine / "fetched")
-            _fetch(
-                files,
-                {path.lstrip(os.sep): str(project.source_of(path)) for path in project.copies},
-                machine / "fetched",
-            )
+            here.copies = [path for path in project.copies if here.source_of(path).exists()]
             here.watch()
             return here
-        names = {*files.shippable(folder, plan.storage_root), *plan.code_files}
-        frozen = {path: str(project.source_of(path)) for path in project.copies}
-        sources = {name: frozen.get(str(folder / name), str(folder / name)) for name in names}
-        _fetch(files, sources, machine / "code" / folder.name)
+        _fill_once(machine / "code" / folder.name, fetch_folder)
         here = Project.scan(machine / "code" / folder.name, plan.shared, plan.code_files)
         here.study_file = project.study_file
         return here
 
 
-def _fetch(files: HeadFiles, sources: dict[str, str], folder: Path) -> None:
-    """Fill a folder with the driver's files, unless another worker has.
-
-    `sources` gives each name's path there.
-    """
+def _fill_once(folder: Path, fill: Callable[[Path], None]) -> None:
+    """Have a function fill a folder, unless another worker has."""
     partial = folder.with_name(f"{folder.name}.partial")
     with FileLock(folder.with_name(f"{folder.name}.lock")):
         if folder.exists():
             return
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
-        for name, source in sources.items():
-            if (partial / name).resolve().is_relative_to(partial.resolve()):
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                files.download(source, partial / name)
+        fill(partial)
         partial.rename(folder)

@@ -55,6 +55,7 @@ def planned(
             workers=settings.resources.workers,
             project=project,
             shared=settings.shared,
+            upload=settings.upload,
             code_files=list(study.sources.digests),
             driver_files=HeadFiles(server, Path(os.sep)) if server else None,
             storage_root=storage.root,

@@ -15,7 +15,8 @@ from urllib.parse import urlsplit
 from packaging.requirements import Requirement
 
 from schuss.cluster.bootstrap import CONFIG_FILE, WORKING_DIR
-from schuss.cluster.job_bundle import GITIGNORED, FileSelection, JobBundle, digest, select_files
+from schuss.cluster.file_selection import GITIGNORED, HELD_BACK, FileSelection, select_files
+from schuss.cluster.job_bundle import JobBundle, digest
 from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.launching import driver
 from schuss.orchestrator.model.secrets import hide_credentials
@@ -66,7 +67,11 @@ def bundle_study(
         pid_file: Where the driver writes its process id.
     """
     study.check_code()
-    selection = select_files(study.folder, _paths_to_skip(study), max_file_bytes)
+    selection = select_files(study.folder, _paths_to_skip(study), max_file_bytes, study.settings.upload)
+    if selection.unmatched:
+        raise study.document.error(
+            ("upload",), f"{selection.unmatched[0]} names nothing that can be uploaded"
+        )
     _check_code_is_selected(study, selection)
     if selection.excluded:
         notify(_describe_excluded(selection))
@@ -85,8 +90,8 @@ def bundle_study(
     requirements = [_requirement(line, study.folder, selection) for line in study.settings.requirements]
     private = _private_files(study, storage, variables, config, _dependencies(study), requirements)
     private[driver.STUDY_FILE] = study.document.source
-    has_credentials = any(
-        hide_credentials(text) != text for text in (study.document.source, *study.overrides)
+    has_credentials = study.masked_text != study.document.source or any(
+        study.settings.masker.text(hide_credentials(text)) != text for text in study.overrides
     )
     own_files = {f"{driver.STUDY_FOLDER}/{name}": study.folder / name for name in selection.files}
     has_secrets = bool(variables or study.settings.env or has_credentials)
@@ -94,19 +99,27 @@ def bundle_study(
 
 
 def bundle_helper(
-    study: StudyFile, storage: str, with_credentials: bool, module: str, arguments: Sequence[str]
+    study: StudyFile, storage: str, with_credentials: bool | None, module: str, arguments: Sequence[str]
 ) -> JobBundle:
     """Build the bundle that runs one module of Schuss with access to a study's storage."""
     is_bucket = "://" in storage
-    variables = credentials_for(study, storage, lambda _: None) if with_credentials and is_bucket else {}
+    variables = credentials_for(study, storage, with_credentials, lambda _: None) if is_bucket else {}
     dependencies = [each for each in _dependencies(study) if each.name == "obstore" and is_bucket]
     config = {"module": module, "arguments": arguments, "uses_workers": False}
     private = _private_files(study, storage, variables, config, dependencies, [])
     return JobBundle(_schuss_files(), private, bool(variables))
 
 
-def credentials_for(study: StudyFile, storage: str, notify: Callable[[str], None]) -> dict[str, str]:
-    """Return the shell's environment variables that the study's bucket and MLflow server need."""
+def credentials_for(
+    study: StudyFile, storage: str, wanted: bool | None, notify: Callable[[str], None]
+) -> dict[str, str]:
+    """Return the shell's environment variables that the study's bucket and MLflow server need.
+
+    If `wanted` is None, AWS keys that expire are left out. They would take the place of the cluster's own
+    role, and end the study when they run out.
+    """
+    if wanted is False:
+        return {}
     uri = study.settings.mlflow.uri
     if uri and _is_local(uri):
         notify(f"On the cluster, mlflow.uri {hide_credentials(uri)} refers to the head, not this machine.")
@@ -114,6 +127,12 @@ def credentials_for(study: StudyFile, storage: str, notify: Callable[[str], None
     found = {
         name: os.environ[name] for name in (*names, *[_TRACKING_URI] * (not uri)) if os.environ.get(name)
     }
+    if "AWS_SESSION_TOKEN" in found and not wanted:
+        notify(
+            "This shell's AWS keys expire, so they are not sent, and the cluster uses its own role. "
+            "If it has none, use --credentials to send them."
+        )
+        found = {name: value for name, value in found.items() if name not in _S3_LOGIN}
     for name in (_TRACKING_URI, *_ENDPOINTS):
         if name in found and _is_local(found[name]):
             notify(f"{name} is not sent, because it refers to this machine.")
@@ -213,16 +232,18 @@ def _paths_to_skip(study: StudyFile) -> list[Path]:
 
 
 def _check_code_is_selected(study: StudyFile, selection: FileSelection) -> None:
-    """Raise if the trainable's file, or a script that the command names, would not be uploaded."""
+    """Raise if the trainable's file or the command's script would not be uploaded, or code is held back."""
     words = study.command.words if study.command else [(study.settings.trainable or "").rpartition(":")[0]]
     words = [*words, study.settings.searcher.rpartition(":")[0]]
     for name in _not_selected([*study.sources.digests, *study.searcher_sources.digests], selection):
         module = name.removesuffix(".py").replace("/", ".")
-        if any(word == module or Path(word) == Path(name) for word in words):
-            reasons = (why for path, why in selection.excluded.items() if Path(name).is_relative_to(path))
-            reason = next(reasons, "outside the study file's folder")
+        paths = (path for path in selection.excluded if Path(name).is_relative_to(path))
+        reason = selection.excluded.get(path := next(paths, ""), "outside the study file's folder")
+        is_entry = any(word == module or Path(word) == Path(name) for word in words)
+        if is_entry or (reason in HELD_BACK and reason != GITIGNORED):  # the cluster may have its own of that
             who = "the trials need" if name in study.sources.digests else "the searcher needs"
-            raise InputError(f"{who} {name}, which would not be uploaded ({reason})")
+            remedy = f"; to send it anyway, add `upload: [{path}]` to the study file" * (reason in HELD_BACK)
+            raise InputError(f"{who} {name}, which would not be uploaded ({reason}){remedy}")
 
 
 def _not_selected(names: Iterable[str], selection: FileSelection) -> list[str]:
@@ -236,4 +257,6 @@ def _describe_excluded(selection: FileSelection) -> str:
     lines = [f"{path} ({reason})" for path, reason in excluded[:_MAX_LISTED_FILES]]
     if rest := len(excluded) - len(lines):
         lines.append(f"and {rest} more")
-    return "\n  ".join(["Not uploaded:", *lines])
+    can_add = any(reason in HELD_BACK for reason in selection.excluded.values())
+    hint = "\nTo send one that the trials need, list it under `upload` in the study file." * can_add
+    return "\n  ".join(["Not uploaded:", *lines]) + hint

@@ -26,7 +26,7 @@ class LaunchOptions:
 
     fresh: bool = False
     keep_results: bool = False
-    with_credentials: bool = True
+    with_credentials: bool | None = None  # by default all are sent, except for AWS keys that expire
     image: str | None = None
 
 
@@ -42,7 +42,10 @@ def start_job(study: StudyFile, location: ClusterLocation, options: LaunchOption
             "give this study another name"
         )
     connection: dict[str, Any] = launcher.connection
-    ClusterLocation(**connection, has_credentials=options.with_credentials).save(study)
+    wanted = options.with_credentials
+    ClusterLocation(**connection, has_credentials=wanted is not False, has_expiring_keys=bool(wanted)).save(
+        study
+    )
     if study.project:
         remember(study.project, study.folder)
     if is_new:
@@ -147,7 +150,7 @@ def _job_spec(study: StudyFile, launcher: Launcher[Any], options: LaunchOptions,
     bundle = bundle_study(
         study,
         storage,
-        credentials_for(study, storage, notify) if options.with_credentials else {},
+        credentials_for(study, storage, options.with_credentials, notify),
         notify,
         fresh=options.fresh,
         keep_results=options.keep_results,

@@ -50,7 +50,8 @@ def _read_on_cluster(
         def make_bundle() -> "JobBundle":
             from schuss.orchestrator.launching.bundling import bundle_helper
 
-            return bundle_helper(study, job.storage, location.has_credentials, helper.__name__, arguments)
+            wanted = location.has_credentials and (location.has_expiring_keys or None)
+            return bundle_helper(study, job.storage, wanted, helper.__name__, arguments)
 
         return job.run_helper(HelperSpec(helper.__name__, arguments, helper.VERSION, make_bundle), notify)
 

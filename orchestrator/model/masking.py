@@ -80,16 +80,18 @@ class Masker:
 
     def error(self, text: str) -> str:
         """Mask an error, whose lines may have been cut short in the middle of a secret."""
-        lines = self.output(text).split("\n")
+        lines = text.split("\n")
         for index, line in enumerate(lines):
             starts = (
                 start
                 for value in self._values
-                if (start := line.rfind(value[:_SHORTEST_IN_WORD])) >= 0 and value.startswith(line[start:])
+                if len(value) >= _SHORTEST_IN_WORD
+                and (start := line.rfind(value[:_SHORTEST_IN_WORD])) >= 0
+                and value.startswith(line[start:])
             )
             if (cut := min(starts, default=None)) is not None:
                 lines[index] = line[:cut] + HIDDEN
-        return "\n".join(lines)
+        return self.output("\n".join(lines))
 
     def text(self, text: str) -> str:
         """Mask what the user has written, such as a study file or a command line."""

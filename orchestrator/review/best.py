@@ -57,7 +57,10 @@ def file_locations(history: History, trial: Trial, address: str) -> dict[str, st
 def best_as_row(history: History, address: str) -> Row:
     """Return what `schuss best --json` prints. `address` is that of the stored study."""
     best = best_trial(history)
-    row: Row = row_of(best) | {"caveats": caveats(history, best), "files": file_locations(history, best, address)}
+    row: Row = row_of(best) | {
+        "caveats": caveats(history, best),
+        "files": file_locations(history, best, address),
+    }
     if names := masked_names(best.config):
         row["caveats"].append(
             f"Secrets are masked in {', '.join(names)}. The study file has the real values."

@@ -61,7 +61,16 @@ def laptop(tmp_path, monkeypatch, capsys):
     """Return a user's machine with a small study, an empty home and no credentials."""
     for name in list(os.environ):
         if name.startswith(
-            ("RAY_AUTH_", "AWS_ACCESS", "AWS_SECRET", "AWS_ENDPOINT", "MLFLOW_TRACKING_", "KUBE")
+            (
+                "RAY_AUTH_",
+                "XDG_",
+                "AWS_SESSION",
+                "AWS_ACCESS",
+                "AWS_SECRET",
+                "AWS_ENDPOINT",
+                "MLFLOW_TRACKING_",
+                "KUBE",
+            )
         ):
             monkeypatch.delenv(name)
     (tmp_path / "study").mkdir()

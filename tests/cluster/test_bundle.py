@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
 from schuss.cluster import bootstrap
-from schuss.cluster.job_bundle import select_files
 from schuss.cluster.k8s.manifests import patched
 from schuss.cluster.launcher import job_name
 from schuss.orchestrator.launching import helper
@@ -76,36 +75,23 @@ def test_the_folder_is_uploaded_without_storage_environments_secrets_and_what_gi
     }
     assert names == {*kept, "train.py"}
     assert bundled_code(objects).getinfo("study-folder/run é.sh").external_attr >> 16 & 0o100
-    for line in ("model.pt (in .gitignore)", "big.csv (too large: 0.6 MB)", "env (a virtual environment)"):
+    for line in ("model.pt (ignored by git)", "big.csv (too large: 0.6 MB)", "env (a virtual environment)"):
         assert line in done.stderr
     os.utime(laptop.folder / "train.py", (1, 1))
     assert render(laptop)[1].stdout == done.stdout
 
 
-def test_links_are_followed_unless_they_lead_to_secrets_storage_nowhere_or_in_a_circle(tmp_path):
-    names = ["outside/data.csv", "outside/.env", "study/storage/journal", "study/logs/a", "study/lib/logs"]
-    write_files(tmp_path, dict.fromkeys(names, b"1") | {".git/HEAD": b"", ".gitignore": b"/study/logs/\n"})
-    folder = tmp_path / "study"
-    links = {
-        "data": "../outside",
-        "keys": "../outside/.env",
-        "old": "storage",
-        "up": "..",
-        "gone": "x",
-        "me": "me",
-    }
-    for name, target in links.items():
-        (folder / name).symlink_to(target)
-    selection = select_files(folder, skip=[folder / "storage"])
-    assert selection.files == {"data/data.csv": 1, "lib/logs": 1}
-    assert selection.excluded == {
-        "data/.env": "may hold secrets",
-        "keys": "may hold secrets",
-        "logs": "in .gitignore",
-        "up": "a link to one of its parent folders",
-        "gone": "cannot be read",
-        "me": "cannot be read",
-    }
+def test_a_file_that_is_held_back_is_uploaded_once_the_study_file_names_it(laptop):
+    write_files(
+        laptop.folder, {"../lib/layers.py": b"", ".myrc": b"", "train.py": b"import layers\ndef fit(c): ..."}
+    )
+    (laptop.folder / "layers.py").symlink_to("../lib/layers.py")
+    assert "add `upload: [layers.py]`" in laptop.schuss("k8s render", status=2).stderr
+    assert ".myrc (a dot-file)" in render(laptop.write(upload="layers.py"))[1].stderr
+    names = bundled_code(render(laptop.write(upload=["layers.py", ".myrc"]))[0]).namelist()
+    assert {"study-folder/layers.py", "study-folder/.myrc"} <= set(names)
+    assert ".typo names nothing" in laptop.write(upload=".typo").schuss("k8s render", status=2).stderr
+    assert "link to it" in laptop.write(upload="../lib").schuss("k8s render", status=2).stderr
 
 
 def test_a_folder_that_is_too_large_names_its_largest_files(laptop):
@@ -128,7 +114,7 @@ def test_a_folder_that_is_too_large_names_its_largest_files(laptop):
         ({"kubernetes": BASE | {"image": "rayproject/ray:2.62.0-py311"}}, "runs Ray 2.62.0"),
         ({"storage": "ftp://host/folder"}, "s3://"),
         ({"trainable": "../outside.py:fit"}, "outside the study file's folder"),
-        ({"trainable": "ignored:fit"}, "ignored.py, which would not be uploaded (in .gitignore)"),
+        ({"trainable": "ignored:fit"}, "ignored.py, which would not be uploaded (ignored by git)"),
         ({"searcher": "ignored:make"}, "the searcher needs ignored.py, which would not be uploaded"),
         (
             {
@@ -150,6 +136,8 @@ def test_a_study_that_cannot_run_there_is_refused(laptop, settings, words):
     [
         ({"env": {"TOKEN": "hunter2"}}, [], {}),
         ({}, ["--set", "env.TOKEN=hunter2"], {}),
+        ({}, ["--set", "space.api_key=hunter2"], {}),
+        ({"trainable": None, "command": "python train.py --hf-token hunter2"}, [], {}),
         ({"mlflow": {"uri": "https://me:hunter2@mlflow.test"}}, [], {}),
         ({"requirements": ["lib @ https://me:hunter2@git.test/lib.zip"]}, [], {}),
         ({"storage": "s3://bucket"}, [], {"AWS_SECRET_ACCESS_KEY": "hunter2"}),
@@ -176,6 +164,14 @@ def test_only_the_variables_that_the_study_needs_are_sent(laptop):
     sent = job_config(laptop.write(storage="s3://bucket"))["variables"]
     assert {name for name in sent if "REGION" not in name} == {"AWS_ACCESS_KEY_ID"}
     assert job_config(laptop, "--no-credentials")["variables"] == {}
+
+
+def test_aws_keys_that_expire_are_sent_only_on_request(laptop):
+    keys = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "hunter2", "AWS_SESSION_TOKEN": "hunter3"}
+    laptop.write(storage="s3://bucket").setenv(**keys, AWS_REGION="eu-west-1")
+    assert job_config(laptop)["variables"].keys() & {*keys, "AWS_REGION"} == {"AWS_REGION"}
+    assert "use --credentials" in render(laptop)[1].stderr
+    assert job_config(laptop, "--credentials")["variables"].items() >= keys.items()
 
 
 def test_a_patch_keeps_its_variables_out_of_the_journal(laptop):

@@ -106,7 +106,7 @@ def test_a_study_is_submitted_watched_stopped_changed_and_resumed(laptop, cluste
     typed = ("--set", "env.TYPED=hunter3")
 
     first = laptop.schuss("submit", "--address", cluster.address, "--no-wait", *typed).stderr
-    assert "old.ckpt (in .gitignore)" in first
+    assert "old.ckpt (ignored by git)" in first
     assert ".env (may hold secrets)" in first
     assert "kept in ~/.schuss on the head" in first
     assert "already running" in laptop.schuss("submit", "--no-wait").stderr
@@ -213,7 +213,7 @@ def test_two_clients_that_submit_at_once_start_one_job_for_each_project(laptop, 
     assert len(submissions(cluster, name)) == 1
 
 
-def test_a_job_of_an_earlier_version_is_found_and_stopped(laptop, cluster):
+def test_a_job_of_an_earlier_version_is_found_and_stopped(laptop, cluster, tmp_path):
     metadata = {"schuss.study": "earlier", "schuss.storage": "~/.schuss", "schuss.number": "1"}
     SubmittedRayJob(RayJobsClient(cluster.address), "schuss-earlier-1", metadata).submit(SLEEPER)
     laptop.file = laptop.folder / "earlier.yaml"
@@ -222,6 +222,9 @@ def test_a_job_of_an_earlier_version_is_found_and_stopped(laptop, cluster):
     (laptop.folder / ".schuss/remote/earlier.json").write_text(
         json.dumps(location | {"has_credentials": True, "since": 1.0})
     )
+    laptop.setenv(XDG_STATE_HOME=tmp_path / "state")  # that version noted nothing in the user's home
+    assert f"once with --address {cluster.address}" in laptop.schuss("status", status=2).stderr
+    laptop.schuss("status", "--address", cluster.address)
     wait_for(lambda: "schuss-earlier-1" in (status := laptop.schuss("status").stdout) and "running" in status)
     laptop.schuss("logs")
     assert "was stopped" in laptop.schuss("stop").stderr

@@ -87,6 +87,30 @@ def test_two_workers_on_two_hosts_reach_the_weights_of_one_with_the_doubled_batc
     )
 
 
+def test_a_worker_gets_only_the_files_that_submit_would_upload(on_head):
+    for name in ("data.csv", ".myrc", ".git-credentials", "id_rsa"):
+        (on_head.folder / name).write_text("1")
+    code = "import os\ndef fit(config):\n    print(sorted(os.listdir()))\n    return 1"
+    on_head.write(code, searcher="random", trials=1, upload=".myrc").schuss()
+    log = (on_head.storage.folder / "trials/0/output.log").read_text()
+    assert log == "['.myrc', 'data.csv', 'study.yaml', 'train.py']\n"
+
+
+def test_a_worker_that_sees_the_folder_takes_what_is_held_back_from_there(
+    hosts, private, tmp_path, empty_store
+):
+    (tmp_path / "study/.schuss").mkdir(parents=True)
+    shutil.copyfile(empty_store, tmp_path / "study/.schuss/mlflow.db")
+    workspace = Workspace(tmp_path / "study", hosts.driver_env)
+    (workspace.folder / ".env").write_text("7")
+    workspace.write("def fit(config):\n    return int(open('.env').read())", searcher="random", trials=1)
+    # The driver's snapshot lies in a folder that the workers cannot see.
+    workspace.env["TMPDIR"] = str(tempfile.mkdtemp(dir=private))
+    with hosts.head.entered():
+        workspace.schuss()
+    assert workspace.trials()[0].value == 7
+
+
 def test_trials_move_from_a_dead_host_to_one_that_joins(on_head, hosts, tmp_path):
     (tmp_path / "hold").touch()
     on_head.write(RESUMABLE, searcher="random", resources={"gpus": 1}, env={"NOTES": str(tmp_path)})
