@@ -29,7 +29,7 @@ _CONTENTS = (
     ("", r"""(?i)aws_secret_access_key["']?[ \t]*[=:][ \t]*["']?[\w/+]{40}\b"""),
     ("AccountKey=", r"AccountKey=[\w/+]{40}"),  # Azure
     ("machine", r"(?m)^machine\s+\S+\s+login\s+\S+\s+password\s+\S"),  # netrc
-    ("://", r"(?m)^\w+://[^\s/:@]+:[^\s@]+@\S+\s*$"),  # git's stored logins
+    ("://", r"(?m)^\w+://[^\s/:@]+:[^\s/@]+@\S+\s*$"),  # git's stored logins
 )
 # The start of an RSA or PKCS #8 key in DER: a sequence whose first item is the version 0.
 _BINARY_KEY = re.compile(rb"\x30\x82..\x02\x01\x00(?:\x02\x82|\x30\x0d\x06\x09)", re.DOTALL)

@@ -35,6 +35,7 @@ _QUERY = r"""(?<=[?&;])(?P<name>[\w.-]{1,64})=(?P<value>[^\s&;#"',}\]]+)"""
 # The parts of a signed address, which all change when it is signed again.
 _SIGNATURE = r"(?i)key|auth|sig|signature|expires|policy|key-pair-id|x-(amz|goog)-.*|s[et]|sk(oid|tid|t|e)"
 _BEARER = r"(?:\bBearer|(?i:authorization)[\"']?: [\"']?(?:Basic|Bearer|[Tt]oken)) (?P<value>[\w.~+/=-]{6,})"
+_LONGEST_JUDGED_TWICE = 256
 _NAME_HINTS = ("token", "secret", "pass", "pwd", "credential", "key", "auth")
 # `--name value`, `name=value` or `name: value`. The value is looked at ahead, since it may hold a pair too.
 _NAMED_VALUE = (
@@ -60,7 +61,7 @@ def is_secret(name: str, value: object) -> bool:
     if not isinstance(value, str | int) or re.fullmatch(_PLAIN_WORD, text):
         return False
     if not is_secret_name(name):
-        return bool(re.search(_AMBIGUOUS_NAME, _words(name))) and looks_random(text)
+        return _is_ambiguous_name(name) and looks_random(text)
     if re.fullmatch(_NUMBER, text):
         return len(text) > 9 or (len(text) > 3 and bool(re.search(_PASSWORD_NAME, name)))
     return not re.fullmatch(_PLACEHOLDER, text)
@@ -134,6 +135,11 @@ def passwords_of(address: str) -> Iterator[str]:
         yield user
 
 
+@lru_cache(maxsize=4096)
+def _is_ambiguous_name(name: str) -> bool:
+    return re.search(_AMBIGUOUS_NAME, _words(name)) is not None
+
+
 def _words(name: str) -> str:
     return "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
 
@@ -161,9 +167,12 @@ def _address_spans(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _named_spans(text: str, is_output: bool) -> Iterator[tuple[int, int]]:
+    judged = 0
     for match in re.finditer(_NAMED_VALUE, text):
         name, value, start = match["option"] or match["name"], match["value"], match.start("value")
-        if not any(hint in name.lower() for hint in _NAME_HINTS):
+        if start < judged:  # or a long line without spaces would be judged again for each name in it
+            continue
+        if not (is_secret_name(name) or _is_ambiguous_name(name)):
             continue
         if match["option"] and _words(name).startswith(("use_", "no_", "with_", "ask_")):
             continue  # a flag, which takes no value
@@ -173,6 +182,7 @@ def _named_spans(text: str, is_output: bool) -> Iterator[tuple[int, int]]:
             value = re.split(r"[&;#\"']", value)[0]
         else:
             value = value.rstrip("\"',;)]}")
+        judged = start + len(value) if len(value) > _LONGEST_JUDGED_TWICE else judged
         is_key_like = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[^\s()\[\]{}]{8,}", value)
         if is_secret(name, value) and value not in ("Bearer", "Basic") and (is_key_like or not is_output):
             yield start, start + len(value)
