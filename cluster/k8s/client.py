@@ -125,9 +125,8 @@ class KubeClient:
             message = json.loads(body)["message"]
         except (ValueError, KeyError, TypeError):
             message = body.decode(errors="replace") if isinstance(body, bytes) else body
-            if (
-                status == 404 and kind == "RayJob"
-            ):  # a missing object gets a JSON body, but a missing kind not
+            # The 404 for a missing object has a JSON body, but that for an unknown kind does not.
+            if status == 404 and kind == "RayJob":
                 return ClusterError(
                     f"the KubeRay operator is not installed: the cluster at {self._server} has no RayJob "
                     "resource. Ask an administrator to install the Helm chart kuberay-operator."

@@ -12,11 +12,12 @@ from typing import Any, Protocol
 from pydantic_core import from_json
 
 from schuss.orchestrator.errors import InputError, SchussError
-from schuss.orchestrator.model.trial import Record
 
 FORMAT = 2
 _READABLE_FORMATS = (1, 2)  # format 2 only adds events and fields
 _SYNC_SECONDS = 0.05  # between two fsyncs, since waking their thread for every record slows the driver
+
+Record = dict[str, Any]  # not imported from the model, whose packages a cluster's helper job lacks
 
 
 def encode(record: Record) -> bytes:

@@ -82,14 +82,15 @@ def stock_python(tmp_path_factory):
     (own,) = (folder / "venv").glob("lib/*/site-packages")
     (own / "stock.pth").write_text(str(folder / "packages"))
     python = folder / "venv/bin/python"
-    assert subprocess.run([python, "-P", "-c", "import schuss.cluster"], capture_output=True).returncode
+    assert subprocess.run([python, "-I", "-c", "import schuss.cluster"], capture_output=True).returncode
     return python
 
 
 @pytest.fixture(scope="package")
 def cluster(stock_python, empty_store):
     """Start a Ray cluster with two workers, each with one CPU and one GPU."""
-    with ray_hosts(workers=2, cpus=1, gpus=1, env={"PIP_NO_INDEX": "1"}, python=stock_python) as hosts:
+    env = {"PIP_NO_INDEX": "1", "PYTHONPATH": ""}  # the tests' own path may hold Schuss
+    with ray_hosts(workers=2, cpus=1, gpus=1, env=env, python=stock_python) as hosts:
         (hosts.head.home / ".schuss").mkdir()
         shutil.copyfile(empty_store, hosts.head.home / ".schuss/mlflow.db")
         yield hosts

@@ -84,7 +84,7 @@ def record_run(study):
 def test_the_later_of_a_local_run_and_a_submission_is_shown(laptop, monkeypatch):
     study, notes = laptop.study, []
     record_run(study)
-    local = study.history().id
+    local = storage_of(study).read().id
     time.sleep(0.01)  # the journal keeps milliseconds
     ClusterLocation(f"http://127.0.0.1:{free_port()}").save(study)
     assert reading.find(study, notes.append).history.id == local

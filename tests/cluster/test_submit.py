@@ -185,9 +185,8 @@ def test_two_projects_with_one_study_name_share_no_job_and_no_study(laptop, clus
     assert "from earlier code" not in kept
     assert "has changed" not in other.write(trials=2).schuss("submit").stderr
     history = Storage(cluster.head.home / ".schuss", other_name).read()
-    assert [(trial.state, trial.is_outdated) for trial in history.trials.values()] == [
-        ("completed", False)
-    ] * 2
+    assert [trial.state for trial in history.trials.values()] == ["completed"] * 2
+    assert not any(trial.is_outdated for trial in history.trials.values())
     assert history.trials[0].config != history.trials[1].config  # the first was not run again
     best = json.loads(other.schuss("best", "--json", "--download", str(tmp_path / "best")).stdout)
     for name in ("checkpoint/model", "result.txt"):
@@ -234,10 +233,8 @@ def test_a_wrong_or_missing_token_is_reported(laptop, cluster):
     assert "needs a token" in laptop.schuss("submit", "--address", cluster.address, status=2).stderr
     (Path.home() / ".ray").mkdir()
     (Path.home() / ".ray/auth_token").write_text(f"{cluster.token}\n")
-    assert (
-        "has no job for a study named study"
-        in laptop.schuss("status", "--address", cluster.address, status=2).stderr
-    )
+    accepted = laptop.schuss("status", "--address", cluster.address, status=2).stderr
+    assert "has no job for a study named study" in accepted
 
 
 def test_the_port_of_the_cluster_itself_is_a_wrong_address(laptop, cluster):
