@@ -82,11 +82,11 @@ def measure(slots: int, seconds: float, epochs: int, duration: float) -> None:
     from schuss.orchestrator.execution.tune_loop import _WorkerPool
 
     cluster = ray.remote(Cluster).options(num_cpus=0, max_concurrency=10**6).remote(seconds, epochs)
-    actors, receive = {}, _WorkerPool.receive
+    actors, receive = {}, _WorkerPool.on_trial_result
     worker = simulated_worker(cluster, epochs, actors)
 
-    def receive_with_handle(pool, trial, result):
-        return receive(pool, trial, {"actor": actors[result["actor"]]} if "actor" in result else result)
+    def receive_with_handle(pool, tune, trial, result):
+        return receive(pool, tune, trial, {"actor": actors[result["actor"]]} if "actor" in result else result)
 
     settings = {"time": duration, "parallel": slots, "resources": {"cpus": 0.0001}}
     with (
@@ -94,7 +94,7 @@ def measure(slots: int, seconds: float, epochs: int, duration: float) -> None:
         patch("ray.tune.execution.tune_controller.PlacementGroupResourceManager", FixedResourceManager),
         patch.object(FixedResourceManager, "has_resources_ready", lambda *_: True),
         patch.object(FixedAcquiredResources, "annotate_remote_entities", lambda *_: [worker]),
-        patch.object(_WorkerPool, "receive", receive_with_handle),
+        patch.object(_WorkerPool, "on_trial_result", receive_with_handle),
         patch("ray.kill"),
     ):
         processor = time.process_time()

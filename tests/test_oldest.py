@@ -1,4 +1,4 @@
-"""Short real studies that touch Ray, MLflow and torch. `make test-oldest` runs them on the oldest versions."""
+"""Short studies that use Ray, MLflow and torch. `make test-oldest` runs them on the oldest versions."""
 
 import mlflow
 import numpy as np

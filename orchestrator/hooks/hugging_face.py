@@ -18,7 +18,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from transformers import TrainerCallback
+from safetensors import safe_open
+from transformers import PreTrainedModel, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from schuss.orchestrator.hooks import client
@@ -44,7 +45,7 @@ def _info() -> TrialInfo:
     return trial.info
 
 
-class _Engine:
+class _HuggingFaceEngine:
     """The `frameworks.Engine` of a Hugging Face trainer."""
 
     def __init__(self, trainer: Any) -> None:
@@ -74,10 +75,13 @@ class _Engine:
         finally:
             args.push_to_hub = pushes
             trainer.accelerator.wait_for_everyone()
-        return {} if is_resumable and _has_own_names(folder, trainer.model) else None
+        return {} if is_resumable else None
 
     def _can_go_on(self) -> bool:
-        """A resumed trainer takes at least one more step, unless all of its epochs are over."""
+        """Return whether it is safe to resume from here.
+
+        A resumed trainer steps on unless its epochs are over.
+        """
         state = self._trainer.state
         return not self._trainer.control.should_training_stop or state.epoch >= state.num_train_epochs
 
@@ -92,20 +96,20 @@ class _Engine:
         return replace(trainer.state, best_model_checkpoint=best, stateful_callbacks=stateful)
 
 
-def _has_own_names(folder: Path, model: Any) -> bool:
-    """Return whether the saved weights have the model's names.
+def _load_renamed_weights(trainer: Any, folder: Path) -> None:
+    """Load the weights that a resumed trainer has left out.
 
     Some models are saved under the names of an older version. `from_pretrained` translates them, but
-    `Trainer` would silently resume without those weights.
+    `Trainer` goes on without those weights.
     """
-    from safetensors import safe_open
-
-    names = {name.replace("_orig_mod.", "") for name in model.state_dict()}
+    model, saved = trainer.model, set[str]()
+    if not isinstance(model, PreTrainedModel) or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        return
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:
-            if not names.issuperset(file.keys()):
-                return False
-    return True
+            saved.update(file.keys())
+    if not saved.issubset(model.state_dict()):
+        model.load_state_dict(type(model).from_pretrained(folder).state_dict())
 
 
 class SchussCallback(TrainerCallback):
@@ -123,7 +127,9 @@ class SchussCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._training.note_model(self._trainer.model)  # `model_init` has made a new one
         self._training.validate_on(_data_sets(self._trainer.eval_dataset))
-        self._training.begin(_Engine(self._trainer))
+        if self._training.resumed:
+            _load_renamed_weights(self._trainer, Path(_info().checkpoint))
+        self._training.begin(_HuggingFaceEngine(self._trainer))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._training.note_step()
@@ -132,7 +138,7 @@ class SchussCallback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         self._is_new = True
         if _info().metric in logs:
-            self._training.claim(_Engine(self._trainer))
+            self._training.claim(_HuggingFaceEngine(self._trainer))
         self._logged |= logs
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -140,7 +146,7 @@ class SchussCallback(TrainerCallback):
         if args.load_best_model_at_end:
             self._training.note_step()
         self.report(is_last=True)
-        self._training.end(_Engine(self._trainer), self._logged)
+        self._training.end(_HuggingFaceEngine(self._trainer), self._logged)
 
     def report(self, is_last: bool = False) -> None:
         """Report what this step has logged, and end the training if the trial is stopped."""
@@ -157,7 +163,9 @@ class SchussCallback(TrainerCallback):
             and state.best_model_checkpoint == self._best  # a resume needs the best one that it names
         )
         self._is_new, self._best = False, state.best_model_checkpoint
-        if not training.report(_Engine(trainer), logged, Position(state.epoch, state.global_step), may_skip):
+        if not training.report(
+            _HuggingFaceEngine(trainer), logged, Position(state.epoch, state.global_step), may_skip
+        ):
             control.should_training_stop = True
 
 
@@ -229,7 +237,7 @@ def _report_evaluation(trainer: Any, given: Any, metrics: dict[str, Any]) -> Non
     if training and training.is_validated_on(data):
         training.validate_on(data)
         position = Position(trainer.state.epoch, trainer.state.global_step)
-        training.report_evaluation(_Engine(trainer), metrics, position)
+        training.report_evaluation(_HuggingFaceEngine(trainer), metrics, position)
     elif trainer.is_world_process_zero():
         offer_evaluation(metrics)
 

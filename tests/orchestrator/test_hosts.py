@@ -10,6 +10,8 @@ from hosts import ray_hosts
 from trial_code import RESUMABLE, assert_each_epoch_was_trained_once, held
 from workspace import Workspace, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def private(tmp_path_factory):
