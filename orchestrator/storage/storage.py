@@ -12,7 +12,6 @@ from filelock import FileLock, Timeout
 
 from schuss.cluster.project_id import ProjectId
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.storage.files import Files, LocalFiles
 from schuss.orchestrator.storage.journal import (
     FORMAT,
@@ -25,6 +24,7 @@ from schuss.orchestrator.storage.journal import (
 
 if TYPE_CHECKING:  # a cluster's helper job imports this module, and has only the packages that come with Ray
     from schuss.orchestrator.model.history import History
+    from schuss.orchestrator.model.trial import Trial
 
 PERSISTENT_ROOT = Path("~/.schuss")
 _OWNERS = "owners"
@@ -55,7 +55,7 @@ class Recorder:
         if not self.history.id:
             self.record("study", format=FORMAT, id=uuid.uuid4().hex)
 
-    def record(self, event: str, **fields: Any) -> Trial | None:
+    def record(self, event: str, **fields: Any) -> "Trial | None":
         """Record an event at the present time, and return the trial that it changed, if any."""
         record = {"event": event, "time": round(time.time(), 3), **fields}
         self._writer.append([record])
