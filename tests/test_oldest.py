@@ -34,6 +34,7 @@ def test_a_function_is_stopped_early_and_keeps_a_checkpoint(workspace):
     workspace.write(RESUMABLE, epochs=4, parallel=1, start=start).schuss()
     best, *_, weak = workspace.trials()
     assert (best.state, weak.state) == ("completed", "stopped")
+    assert not (workspace.folder / "mlruns").exists()
     workspace.assert_mlflow_equals_journal()
     assert workspace.client().list_artifacts(best.run_id, "schuss/checkpoint")
     workspace.schuss("report")

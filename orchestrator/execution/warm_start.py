@@ -72,12 +72,11 @@ def _from_mlflow(study: StudyFile, source: Experiment) -> Iterator[tuple[dict[st
     if target.is_missing_file():
         raise InputError(f"is no stored study, and {missing}")
     with variables({"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", **QUIET_MLFLOW}):
-        from mlflow import MlflowClient
-
         from schuss.orchestrator.tracking.entries import NESTED_TAG, search_runs
+        from schuss.orchestrator.tracking.mlflow_internals import open_client
 
         try:
-            client = MlflowClient(target.uri)
+            client = open_client(target.uri)
             experiment = client.get_experiment_by_name(source.experiment)
             runs = (
                 list(islice(search_runs(client, experiment.experiment_id, ""), _MOST_RUNS))

@@ -7,10 +7,11 @@ MLflow may be loaded in a trial that never logs, so nothing is opened or asked f
 import atexit
 import os
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -40,7 +41,7 @@ class _Redirection:
         self.earlier_runs: set[str] = set()  # of the trials that a reused process has run
         self._lock = threading.RLock()
         self._uri = ""
-        self._open_store, self._set_uri = registry.get_store, mlflow.set_tracking_uri
+        self._open_store, self._set_uri = _opener(registry), mlflow.set_tracking_uri
         registry.get_store = lambda *_, **__: self._connect()  # type: ignore[method-assign]
 
         # Artifacts and the model registry are found by the address alone, so that must be ours too.
@@ -99,7 +100,7 @@ def begin_trial() -> None:
         if run_id is None:
             from mlflow.tracking._tracking_service.utils import _tracking_store_registry as registry
 
-            uri, run_id = _spool_uri(), _spool_run(registry.get_store).info.run_id
+            uri, run_id = _spool_uri(), _spool_run(_opener(registry)).info.run_id
         os.environ.update({_RUN_VARIABLE: run_id, _URI_VARIABLE: uri})
     elif _redirection and _redirection.store:
         atexit.unregister(_redirection.store.finish)
@@ -115,6 +116,11 @@ def end_trial() -> None:
             while mlflow.active_run():
                 mlflow.end_run()
         _redirection.store.finish()
+
+
+def _opener(registry: Any) -> Callable[[str], Any]:
+    """Return the function that opens a store. Without an artifact root, an older MLflow makes `./mlruns`."""
+    return partial(registry.get_store, artifact_uri=tempfile.gettempdir())
 
 
 def _trial() -> client.Client:

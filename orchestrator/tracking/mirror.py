@@ -32,7 +32,7 @@ def connect(target: Target) -> tuple[MlflowClient, str]:
         mlflow_internals.create_store(target.store)
         mlflow_internals.reduce_fsyncs()
     mlflow.set_tracking_uri(target.uri)
-    client = MlflowClient(target.uri)
+    client = mlflow_internals.open_client(target.uri)
     experiment = client.get_experiment_by_name(target.experiment)
     if experiment is None:
         location = str(artifact_root(target.store)) if target.store else None

@@ -48,6 +48,19 @@ def create_store(store: Path) -> None:
         partial.rename(store)
 
 
+def open_client(uri: str) -> Any:
+    """Return an `MlflowClient`, without the empty `./mlruns` that an older MLflow makes for an SQL store."""
+    from mlflow import MlflowClient
+
+    stray = Path("mlruns")
+    existed = stray.exists()
+    client = MlflowClient(uri)
+    if not existed:
+        with suppress(OSError):
+            stray.rmdir()
+    return client
+
+
 def reduce_fsyncs() -> None:
     """Make this process's future connections to SQLite stores wait for the disk less often.
 

@@ -19,6 +19,7 @@ from schuss.orchestrator.tracking.entries import NESTED_MARKER, NESTED_TAG, PARE
 from schuss.orchestrator.tracking.mlflow_internals import (
     create_store,
     model_artifact_folders,
+    open_client,
     run_artifact_folder,
 )
 from schuss.orchestrator.tracking.target import store_uri
@@ -59,7 +60,7 @@ def upload(folder: Path, client: MlflowClient, run_id: str) -> None:
         with TemporaryDirectory(prefix="schuss-") as copy:
             for file in folder.glob(f"{OFFLINE_STORE}*"):  # with SQLite's rollback journal, if any
                 shutil.copy(file, copy)
-            source = MlflowClient(store_uri(Path(copy, OFFLINE_STORE)))
+            source = open_client(store_uri(Path(copy, OFFLINE_STORE)))
             _OfflineUpload(folder, source, client, run_id, experiment, copies).run()
     for run in list(search_runs(client, experiment, f"{nested} and attributes.status = 'RUNNING'")):
         client.set_terminated(run.info.run_id, "KILLED")
