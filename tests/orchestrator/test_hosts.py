@@ -87,7 +87,8 @@ def test_two_workers_on_two_hosts_reach_the_weights_of_one_with_the_doubled_batc
     )
 
 
-def test_a_worker_gets_only_the_files_that_submit_would_upload(on_head):
+def test_a_worker_gets_only_the_files_that_submit_would_upload(on_head, private):
+    on_head.env["TMPDIR"] = tempfile.mkdtemp(dir=private)  # or the workers would see the driver's snapshot
     for name in ("data.csv", ".myrc", ".git-credentials", "id_rsa"):
         (on_head.folder / name).write_text("1")
     code = "import os\ndef fit(config):\n    print(sorted(os.listdir()))\n    return 1"
@@ -105,7 +106,7 @@ def test_a_worker_that_sees_the_folder_takes_what_is_held_back_from_there(
     (workspace.folder / ".env").write_text("7")
     workspace.write("def fit(config):\n    return int(open('.env').read())", searcher="random", trials=1)
     # The driver's snapshot lies in a folder that the workers cannot see.
-    workspace.env["TMPDIR"] = str(tempfile.mkdtemp(dir=private))
+    workspace.env["TMPDIR"] = tempfile.mkdtemp(dir=private)
     with hosts.head.entered():
         workspace.schuss()
     assert workspace.trials()[0].value == 7
