@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := cluster common orchestrator searchers trainables
 OLDEST := .venv/oldest
-OLDEST_TESTS := tests/test_oldest.py tests/orchestrator/test_ray_internals.py
+OLDEST_TESTS := tests/test_oldest.py tests/orchestrator/test_ray_internals.py \
+	tests/orchestrator/test_tune_context.py::test_a_class_has_the_trials_folder_and_counts_on_after_a_resume
 
 .PHONY: demo test test-slow test-oldest lint setup setup-oldest
 

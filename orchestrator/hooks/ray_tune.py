@@ -135,6 +135,11 @@ def run_tune_class(kind: Any) -> None:
         def _setup_logdir(self) -> None:
             self._logdir = info.artifacts
 
+        def _create_logger(self, config: Any, logger_creator: Any = None) -> None:  # the same in an older Ray
+            from ray.tune.logger import NoopLogger  # type: ignore[attr-defined, unused-ignore]
+
+            self._logdir, self._result_logger = info.artifacts, NoopLogger(config, info.artifacts)
+
         def step(self) -> dict[str, Any]:
             self.own_result = super().step()  # without the numbers that Tune adds
             return self.own_result
