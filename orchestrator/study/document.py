@@ -115,7 +115,20 @@ def read_assignments(words: Iterable[str]) -> dict[str, Any]:
 
 
 class _LeaveUntagged(VersionedResolver):
-    """Leaves the type of a plain scalar open, since YAML's own rules take `1e-4` or `no` wrongly."""
+    """Leaves the type of a plain scalar open, since YAML's own rules take `1e-4` or `no` wrongly.
+
+    It also ends a deep nesting at once, which would take the parser seconds.
+    """
+
+    _depth = 0
+
+    def descend_resolver(self, current_node: Any, current_index: Any) -> None:
+        self._depth += 1
+        if self._depth > MAX_DEPTH + 1:
+            raise RecursionError
+
+    def ascend_resolver(self) -> None:
+        self._depth -= 1
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         return (

@@ -1,5 +1,6 @@
 """Copies a trial's checkpoint folder whenever it is whole, under the report that it belongs to."""
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -9,9 +10,10 @@ from schuss.orchestrator.worker.folder import Stamps, TrialFolder, stamps_of
 from schuss.orchestrator.worker.saves import SaveOrder, is_log, series_of
 
 _QUIET_SECONDS = 0.5  # without a write, after which a save is taken to be over
+_UNANNOUNCED_QUIET_SECONDS = 0.05
 _WRITER_SECONDS = 30.0  # the longest wait for a file that is open but does not grow
 _CLOCK_TICK_SECONDS = 0.011  # two writes within one tick of the kernel's clock get the same time
-_TIE_SECONDS = 0.1
+_TIE_SECONDS = 0.05  # the longest time from a report to a write that is taken to follow it unseen
 _WHOLE_SHARE = 0.9  # of a file's last size, below which a save that an error followed looks cut short
 
 
@@ -42,10 +44,12 @@ class CheckpointWatcher:
         self._due: int | None = None  # the report of a save that was still being written when last seen
         self._marked: int | None = None  # the report whose copy the trial itself has asked for
         self._announced: set[str] = set()  # the paths whose writes were announced since the last report
+        self._announces = False
         self._background: tuple[int, int, set[str]] | None = None  # a thread, its report and its series
         self._series = set(map(series_of, self._copied))
         self._always_open: set[str] = set()
         self._next_look = self._next_early_copy = 0.0
+        self.output_read_at = math.inf  # all that a command had printed by this time has been dealt with
         self.has_final_files = False  # whether the last save has files that no earlier one had
 
     def before_write(self, path: str, thread: int | None) -> None:
@@ -62,6 +66,7 @@ class CheckpointWatcher:
             report = self._count if follows else self._count + 1
             self._background = None if thread is None or follows is None else (thread, report, {series})
         self._announced.add(path)
+        self._announces = True
 
     def on_report(self, number: int, now: float, given: Path | None = None) -> None:
         """Copy what was saved for this report or the one before.
@@ -92,9 +97,11 @@ class CheckpointWatcher:
         """Copy a save that followed its report and is over, so that a kill cannot lose it."""
         if (now := time.time()) < self._next_look:
             return
-        self._next_look = now + _QUIET_SECONDS
+        # A save that is not announced may be overwritten without warning, so it is copied sooner.
+        quiet = _QUIET_SECONDS if self._announces else _UNANNOUNCED_QUIET_SECONDS
+        self._next_look = now + quiet
         changed = self._note_changes()
-        if changed and now - max(changed.values()) > _QUIET_SECONDS:
+        if changed and now - max(changed.values()) > quiet:
             self._order.decide_if_clear(now)
             self.copy_finished_save(waits=False)
 
@@ -152,9 +159,16 @@ class CheckpointWatcher:
 
     def _is_late(self, path: str, written: float, now: float) -> bool:
         """Return whether a changed file belongs to the report before the one that has just come."""
-        # A program that announces nothing may have saved again by the time that its line is read.
-        is_known_to_be_older = bool(self._announced) or self._order.is_nearer_to_last_report(written, now)
-        return bool(self._order.follows_report(path)) and is_known_to_be_older
+        is_older = bool(self._announced) or self._precedes_new_reports(written, now)
+        return bool(self._order.follows_report(path)) and is_older
+
+    def _precedes_new_reports(self, written: float, now: float) -> bool:
+        """Return whether a write was made before any line that has been printed and not yet dealt with.
+
+        A program that announces nothing may have saved again by the time that its line is read.
+        """
+        is_certain = written < self.output_read_at - _CLOCK_TICK_SECONDS
+        return is_certain or self._order.is_nearer_to_last_report(written, min(now, written + _TIE_SECONDS))
 
     def _changes(self) -> dict[str, float]:
         """Return the time of each file that has changed since the last copy. Logs make no checkpoint."""
@@ -167,10 +181,7 @@ class CheckpointWatcher:
     def _note_changes(self) -> dict[str, float]:
         changed, now = self._changes(), time.time()
         for path, written in changed.items():
-            # A line is read a moment after it is printed, so a write that is just as old may be from before
-            # or after it.
-            is_tied = now - written < _TIE_SECONDS and not self._order.is_nearer_to_last_report(written, now)
-            if self._due is None and not is_tied:
+            if self._due is None and self._precedes_new_reports(written, now):
                 self._order.note_write(path, written)
         return changed
 
@@ -188,6 +199,8 @@ class CheckpointWatcher:
             self._copied, self._latest, self._due = stamps, number, None
             self._series |= set(map(series_of, stamps))
             self._on_copy()
+        elif number < self._count and not self._announces:
+            self._due = None  # the next save has overwritten this one
 
     def _whole_state(self, waits: bool) -> Stamps | None:
         """Return the folder's files once none of those that changed is open for writing."""

@@ -110,6 +110,8 @@ class Supervisor:
         except ValueError as error:
             return Outcome("failed", error=str(error))
         try:
+            if self._output:
+                self._checkpoints.output_read_at = time.time()
             self._process.launch()
             outcome = self._conclude(self._watch())
         finally:
@@ -174,10 +176,14 @@ class Supervisor:
 
     def _read_output(self, is_final: bool = False) -> None:
         source: Source = "code" if self._task.metric_pattern or self._task.metric_file else "output"
-        for metrics in self._output.read(is_final) if self._output else ():
+        if not self._output:
+            return
+        started = time.time()
+        for metrics in self._output.read(is_final):
             self._report(metrics, source)
             if self._reports.ending and self._is_counted(metrics, source) and not is_final:
                 self._stop_command()
+        self._checkpoints.output_read_at = started
 
     def _is_counted(self, metrics: dict[str, float], source: Source) -> bool:
         return source == self._reports.source and self._task.metric in metrics

@@ -32,7 +32,7 @@ LOOPS = {
     "two files in a thread": THREAD.format("save_both", "") + "; time.sleep(0.02); REPORT; thread.join()",
     "in a thread after": "time.sleep(0.15); REPORT; " + THREAD.format("save", ", 0.02"),
     "by a shell, before": "time.sleep(0.1); os.system(f'printf \"epoch {epoch}\" > {FOLDER}/state'); REPORT",
-    "by a shell, after": "time.sleep(0.2); REPORT; os.system(f'printf \"epoch {epoch}\" > {FOLDER}/state')",
+    "by a shell, after": "time.sleep(0.5); REPORT; os.system(f'printf \"epoch {epoch}\" > {FOLDER}/state')",
 }
 
 
