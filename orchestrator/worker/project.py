@@ -13,7 +13,8 @@ from pathlib import Path
 from schuss.orchestrator.worker.saves import is_log
 
 LARGEST_COPY = 4 * 10**6  # of one file
-_MOST_COPIED_BYTES = 64 * 10**6
+_MOST_COPIED_BYTES = 32 * 10**6
+_MOST_BYTES_IN_FOLDER = 16 * 10**6  # of small files; a subfolder with more holds a data set
 _MOST_DATA_FILES = 500  # a folder that has more, and no code, is linked as a whole
 _WATCHED_IN_FOLDER = 200  # of the entries under a linked folder
 _ALWAYS_SHARED = re.compile(r"\.git|\.schuss|\.\w+_cache|\.idea|mlruns|mlartifacts|mlflow\.db.*")
@@ -104,7 +105,9 @@ class Project:
         waiting, room = deque([str(self.folder)]), _MOST_COPIED_BYTES
         while waiting:
             self.folders.append(here := waiting.popleft())
-            for entry in sorted(os.scandir(here), key=lambda entry: entry.name):
+            entries = sorted(os.scandir(here), key=lambda entry: entry.name)
+            is_data = here != str(self.folder) and _small_bytes(entries) > _MOST_BYTES_IN_FOLDER
+            for entry in entries:
                 if entry.name == "__pycache__" or entry.path in self.shared:
                     continue
                 is_file, is_folder = os.path.isfile(entry), os.path.isdir(entry)  # noqa: PTH112, PTH113
@@ -116,13 +119,18 @@ class Project:
                     and (entry.path in opened or _is_browsed(entry))
                 ):
                     waiting.append(entry.path)
-                elif is_file and _is_small(entry, room, entry.path in inputs):
+                elif is_file and _is_small(entry, 0 if is_data else room, entry.path in inputs):
                     self.copies.append(entry.path)
                     room -= entry.stat().st_size
                 else:
                     self.links.append(entry.path)
         outside = (path for path in inputs if not Path(path).is_relative_to(self.folder))
         self.copies += [path for path in outside if (_state_of(path) or (LARGEST_COPY,))[0] < LARGEST_COPY]
+
+
+def _small_bytes(entries: list[os.DirEntry[str]]) -> int:
+    sizes = (entry.stat().st_size for entry in entries if entry.is_file(follow_symlinks=False))
+    return sum(size for size in sizes if size <= LARGEST_COPY)
 
 
 def _is_small(entry: os.DirEntry[str], room: int, is_input: bool) -> bool:

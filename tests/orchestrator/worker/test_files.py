@@ -68,13 +68,15 @@ def test_torch_saves_over_a_large_file_of_the_study_in_private(local):
 
 
 def test_large_data_is_read_in_place(local):
+    fill(local.folder, {f"shards/{n}": "0" * 10**6 for n in range(20)})
     fill(local.folder, {"large": LARGE, "../data/rows": "7"} | {f"images/{n}": "" for n in range(600)})
     code = """
         def fit(config):
             home = Path(os.environ["SCHUSS_FOLDER"])
-            return sum(os.path.samefile(name, home / name) for name in ("large", "../data/rows", "images/5"))
+            names = ["large", "../data/rows", "images/5", "shards/0"]
+            return sum(os.path.samefile(name, home / name) for name in names)
     """
-    assert local.write(code).run()[0].value == 3
+    assert local.write(code).run()[0].value == 4
 
 
 @pytest.mark.parametrize("path", ["large", "images/new"])
