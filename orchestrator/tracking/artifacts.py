@@ -4,10 +4,8 @@ Small files are sent when the trial ends. Checkpoints, large outputs and the mod
 ends, because only then is it known which trials keep them.
 """
 
-import hashlib
 import json
 import os
-import re
 import threading
 from contextlib import suppress
 from functools import cache
@@ -17,8 +15,6 @@ from tempfile import TemporaryDirectory
 
 import mlflow
 from mlflow import MlflowClient
-from mlflow.exceptions import MlflowException
-from requests import HTTPError
 
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.storage.files import (
@@ -29,13 +25,10 @@ from schuss.orchestrator.storage.files import (
     OFFLINE_FOLDER,
     OUTPUTS,
     Files,
-    files_under,
     trial_key,
 )
 from schuss.orchestrator.tracking import entries, offline_store
-
-_UNSAFE_CHARACTERS = re.compile(r"[#\\\x00-\x1f\ud800-\udfff]|%(?=[0-9a-fA-F]{2})")
-_PERMANENT_HTTP_ERRORS = (400, 413, 414)
+from schuss.orchestrator.tracking.uploads import send_folder
 
 
 def send_files(client: MlflowClient, run_id: str, trial: Trial, files: Files) -> None:
@@ -47,47 +40,12 @@ def send_files(client: MlflowClient, run_id: str, trial: Trial, files: Files) ->
         Path(staging, "config.json").write_text(json.dumps(trial.config, indent=2) + "\n")
         with suppress(FileNotFoundError):
             files.download(f"{folder}/{LOG}", Path(staging, LOG))
-        client.log_artifacts(run_id, staging, "schuss")
+        send_folder(client, run_id, Path(staging), "schuss")
     with files.on_disk(f"{folder}/{ARTIFACTS}") as artifacts:
         send_folder(client, run_id, artifacts)
     if OUTPUTS in trial.end.get("outputs", ()):
         with files.on_disk(f"{folder}/{OUTPUTS}") as outputs:
             send_folder(client, run_id, outputs, f"schuss/{OUTPUTS}")
-
-
-def send_folder(client: MlflowClient, run_id: str, folder: Path, path: str | None = None) -> None:
-    """Upload a folder's files under `path`. Files that the server rejects are skipped, and named in a tag."""
-    refused = []
-    with TemporaryDirectory(prefix="schuss-") as links:
-        for name in files_under(folder):
-            wanted = Path(path or "", _safe_path(name))
-            link = Path(links, wanted.name)
-            link.symlink_to(folder / name)
-            try:
-                client.log_artifact(
-                    run_id, str(link), wanted.parent.as_posix() if wanted.parent.name else None
-                )
-            except (HTTPError, MlflowException) as error:
-                if _http_status(error) not in _PERMANENT_HTTP_ERRORS:
-                    raise
-                refused.append(f"{wanted} (HTTP {_http_status(error)})")
-            link.unlink()
-    if refused:
-        client.set_tag(run_id, "refused_artifacts", ", ".join(refused)[:5000])
-
-
-def _http_status(error: HTTPError | MlflowException) -> int:
-    if isinstance(error, MlflowException):
-        return error.get_http_status_code()
-    return 0 if error.response is None else error.response.status_code
-
-
-def _safe_path(name: str) -> str:
-    """Replace the characters that MLflow rejects in a path, and add a suffix that keeps the path unique."""
-    if not _UNSAFE_CHARACTERS.search(name):
-        return name
-    safe = Path(_UNSAFE_CHARACTERS.sub("_", name))
-    return safe.with_stem(f"{safe.stem}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:4]}").as_posix()
 
 
 def send_large_files(client: MlflowClient, run_id: str, trial: Trial, files: Files) -> None:
@@ -105,8 +63,7 @@ def send_large_files(client: MlflowClient, run_id: str, trial: Trial, files: Fil
     for tag, (part, path, value) in parts.items():
         if value is not None and tags.get(tag) != str(value):
             with files.on_disk(f"{trial_key(trial.number)}/{part}") as folder:
-                if any(folder.glob("*")):
-                    send_folder(client, run_id, folder, f"schuss/{path}")
+                if any(folder.glob("*")) and send_folder(client, run_id, folder, f"schuss/{path}"):
                     entries.log(client, run_id, tags={tag: value})
 
 
@@ -137,5 +94,5 @@ def send_model(client: MlflowClient, run_id: str, trial: Trial, files: Files, co
         except Exception as error:  # the user's own model may not trace; its weights are there anyway
             entries.log(client, run_id, tags={"model_error": f"{type(error).__name__}: {error}"})
             return
-        send_folder(client, run_id, Path(folder, "model"), "model")
-    entries.log(client, run_id, tags={"model_uri": f"runs:/{run_id}/model"})
+        if send_folder(client, run_id, Path(folder, "model"), "model"):
+            entries.log(client, run_id, tags={"model_uri": f"runs:/{run_id}/model"})

@@ -11,11 +11,15 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
+from schuss.orchestrator.tracking.retries import http_status
+
 NAME_TAG, PARENT_TAG = "mlflow.runName", "mlflow.parentRunId"
 OUR_PREFIX = "schuss."
 NESTED_TAG = "schuss.nested_in"  # on each run that a trial starts under its own: the id of the trial's run
 # A file in the trial's offline folder. Only a trial that has it needs a search for nested runs.
 NESTED_MARKER = "nested"
+REFUSED_ENTRIES_TAG = "refused_entries"
+SENDING_AGAIN = "being sent again"  # the value of a list of refusals, while they are given another try
 # The other tags that Schuss sets on a trial's run.
 TRIAL_TAGS = frozenset(
     [
@@ -38,6 +42,7 @@ TRIAL_TAGS = frozenset(
 _USER_PREFIX = "logged."  # of the tag for a value that the trial logs under a name already in use
 _VALUE_SEPARATOR = " | "
 _PARAM_TRIES = 3
+_REFUSED_LENGTH = 1000  # the least that a managed tracker takes in a tag
 _PAGE_SIZE = 1000
 _KEY_LENGTH, _PARAM_LENGTH, _TAG_LENGTH = 250, 6000, 8000
 _BATCH_METRICS = 800  # of 1,000 entries in a batch, which leaves room for the others
@@ -91,7 +96,33 @@ def log(
     while any(
         batch := (list(islice(points, _BATCH_METRICS)), _pop_batch(pending_params), _pop_batch(pending_tags))
     ):
-        client.log_batch(run_id, *batch, synchronous=True)
+        _log_batch(client, run_id, batch)
+
+
+def _log_batch(client: MlflowClient, run_id: str, batch: Sequence[list[Any]]) -> None:
+    """Log a batch. If the server refuses it, log its halves, and set aside a single entry that it refuses."""
+    try:
+        client.log_batch(run_id, batch[0], batch[1], batch[2], synchronous=True)
+        return
+    except MlflowException as error:
+        is_refused = error.error_code == "INVALID_PARAMETER_VALUE" or http_status(error) in (400, 413)
+        if not is_refused:
+            raise
+    items = [(kind, entry) for kind, part in enumerate(batch) for entry in part]
+    if len(items) == 1:
+        note_refused(client, run_id, REFUSED_ENTRIES_TAG, [items[0][1].key])
+        return
+    for half in (items[: len(items) // 2], items[len(items) // 2 :]):
+        _log_batch(
+            client, run_id, [[entry for own, entry in half if own == kind] for kind in range(len(batch))]
+        )
+
+
+def note_refused(client: MlflowClient, run_id: str, tag: str, names: Iterable[str]) -> None:
+    """Add names to a tag that lists what the server has refused. Raises if the run takes nothing."""
+    earlier = client.get_run(run_id).data.tags.get(tag, "").split(", ")
+    listed = dict.fromkeys(name for name in (*earlier, *names) if name not in ("", SENDING_AGAIN))
+    client.set_tag(run_id, tag, _safe_text(", ".join(listed), _REFUSED_LENGTH), synchronous=True)
 
 
 def search_runs(

@@ -9,7 +9,7 @@ from typing import Self
 
 import mlflow
 from mlflow import MlflowClient
-from mlflow.entities import ViewType
+from mlflow.entities import Run, ViewType
 
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.retention import worth_keeping
@@ -19,8 +19,11 @@ from schuss.orchestrator.storage.storage import Storage
 from schuss.orchestrator.tracking import artifacts, entries, mlflow_internals
 from schuss.orchestrator.tracking.entries import search_runs
 from schuss.orchestrator.tracking.overview import Overview
+from schuss.orchestrator.tracking.retries import patient_client
 from schuss.orchestrator.tracking.runs import NUMBER_TAG, StudyRun, TrialRun
 from schuss.orchestrator.tracking.target import Target, artifact_root
+from schuss.orchestrator.tracking.uploads import REFUSED_TAG
+from schuss.orchestrator.wording import counted
 
 _ROUND_SECONDS = 1.0
 _MAX_PARALLEL_UPLOADS = 4
@@ -30,9 +33,10 @@ def connect(target: Target) -> tuple[MlflowClient, str]:
     """Return a client and the experiment's id. Create the embedded store and the experiment if needed."""
     if target.store:
         mlflow_internals.create_store(target.store)
+        mlflow_internals.follow_move(target.store)
         mlflow_internals.reduce_fsyncs()
     mlflow.set_tracking_uri(target.uri)
-    client = MlflowClient(target.uri)
+    client = patient_client(target.uri)
     experiment = client.get_experiment_by_name(target.experiment)
     if experiment is None:
         location = str(artifact_root(target.store)) if target.store else None
@@ -126,10 +130,36 @@ class Mirror:
     def finish(self) -> None:
         """Send what is due only at the end: the best trials' large files, the model and the last pictures."""
         self._update_parent(force=True)
+        list(self._uploader.map(self._send_again, self._runs_with(REFUSED_TAG)))
         if self._history.stop.get("state") == "finished":
             self._send_final_artifacts()
         if self._history.run:
             self._overview.finish()
+
+    def describe_refusals(self) -> str | None:
+        """Say what the server has refused, if anything."""
+        parent, parts = self._client.get_run(self._parent.id), []
+        for tag in (REFUSED_TAG, entries.REFUSED_ENTRIES_TAG):
+            if runs := [run for run in (*self._runs_with(tag), parent) if tag in run.data.tags]:
+                first = runs[0].data.tags[tag].partition(", ")[0]
+                parts.append(
+                    f"{first} and whatever else the tag `{tag}` lists on {counted(len(runs), 'run')}"
+                )
+        return "; ".join(parts) or None
+
+    def _runs_with(self, tag: str) -> list[Run]:
+        condition = f"tags.`mlflow.parentRunId` = '{self._parent.id}' and tags.`{tag}` != 'none'"
+        return list(search_runs(self._client, self._parent.experiment, condition))
+
+    def _send_again(self, found: Run) -> None:
+        """Give a trial's refused files another try, since the cause may have been mended."""
+        run_id, number = found.info.run_id, found.data.tags.get(NUMBER_TAG, "")
+        run = self._runs.get(int(number)) if number.isdecimal() else None
+        if run and run.id == run_id and run.trial.end:
+            self._client.set_tag(run_id, REFUSED_TAG, entries.SENDING_AGAIN, synchronous=True)
+            artifacts.send_files(self._client, run_id, run.trial, self._files)
+            if self._client.get_run(run_id).data.tags.get(REFUSED_TAG) == entries.SENDING_AGAIN:
+                self._client.delete_tag(run_id, REFUSED_TAG)
 
     def _send_final_artifacts(self) -> None:
         history = self._history

@@ -6,6 +6,7 @@ Importing this module does not import MLflow.
 """
 
 import json
+import re
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
@@ -20,6 +21,15 @@ EXPERIMENT_KIND_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 _TRAINING_MODE = "workflowType=machine_learning"
 
 _MAX_STUDY_LINKS = 8
+# The columns in which a store keeps the absolute paths of artifacts, by their tables.
+_PATH_COLUMNS = (
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+    ("trace_tags", "value"),
+    ("experiments", "artifact_location"),
+)
 
 
 def create_store(store: Path) -> None:
@@ -46,6 +56,26 @@ def create_store(store: Path) -> None:
         with closing(sqlite3.connect(partial)) as database:
             database.execute("PRAGMA journal_mode=WAL")  # so that the UI and the study never block each other
         partial.rename(store)
+
+
+def follow_move(store: Path) -> None:
+    """Point an embedded store at the artifacts beside it, if its folder has been moved or copied.
+
+    MLflow stores absolute paths and has no API to change them, so they are changed in its tables.
+    """
+    root = artifact_root(store)
+    pattern = re.compile(rf"((?:file://)?/.*/{root.name})(?:/\d+)?", re.DOTALL)
+    # A store that may only be read stays as it is.
+    with suppress(sqlite3.Error), closing(sqlite3.connect(store, timeout=30)) as database, database:
+        locations = database.execute("SELECT artifact_location FROM experiments").fetchall()
+        for old in {found[1] for (each,) in locations if (found := pattern.fullmatch(each or ""))}:
+            new = root.as_uri() if old.startswith("file:") else str(root)
+            for table, column in _PATH_COLUMNS if old != new else ():
+                database.execute(
+                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                    f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+                    {"old": old, "new": new},
+                )
 
 
 def reduce_fsyncs() -> None:

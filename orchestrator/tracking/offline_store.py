@@ -22,6 +22,7 @@ from schuss.orchestrator.tracking.mlflow_internals import (
     run_artifact_folder,
 )
 from schuss.orchestrator.tracking.target import store_uri
+from schuss.orchestrator.tracking.uploads import send_folder
 
 _NAME = "mlflow"  # of the offline experiment, and of the run that stands in for the trial's
 _ORIGIN_TAG = "spooled_run_id"  # so that uploading a nested run twice makes only one copy
@@ -125,7 +126,7 @@ class _OfflineUpload:
         if (inputs := self._source.get_run(info.run_id).inputs) and inputs.dataset_inputs:
             target.log_inputs(run_id, inputs.dataset_inputs)
         if (artifacts := run_artifact_folder(self._files, info.run_id)).is_dir():
-            target.log_artifacts(run_id, str(artifacts))
+            send_folder(target, run_id, artifacts)
         if run_id != self._run_id and info.status != "RUNNING":
             target.set_terminated(run_id, info.status, info.end_time)
 
@@ -140,7 +141,7 @@ class _OfflineUpload:
             path = f"models/{model.model_id}" if (run_id, model.name) in used_names else model.name
             used_names.add((run_id, model.name))
             if run_id not in self._deleted:
-                self._target.log_artifacts(run_id, str(folders[model.model_id]), path)
+                send_folder(self._target, run_id, folders[model.model_id], path)
 
 
 def _newest_first(model: Any) -> int:

@@ -25,6 +25,7 @@ from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.mlflow_internals import artifact_url, run_page, saved_view_tag, view_page
 from schuss.orchestrator.tracking.plot_worker import REPORT, RenderedReport
 from schuss.orchestrator.tracking.runs import StudyRun
+from schuss.orchestrator.tracking.uploads import send_folder
 from schuss.orchestrator.wording import config_line, counted, number, one_line
 
 DESCRIPTION_TAG = "mlflow.note.content"
@@ -153,7 +154,7 @@ class Overview:
             for path, data in rendered.files.items():
                 Path(folder, path).parent.mkdir(exist_ok=True)
                 Path(folder, path).write_bytes(data)
-            self._client.log_artifacts(self._parent.id, folder)
+            send_folder(self._client, self._parent.id, Path(folder))
         return rendered
 
     def _collect(self) -> None:

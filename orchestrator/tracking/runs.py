@@ -22,10 +22,12 @@ from schuss.orchestrator.storage.journal import Record
 from schuss.orchestrator.tracking import entries
 from schuss.orchestrator.tracking.artifacts import send_files
 from schuss.orchestrator.tracking.target import STUDY_TAG
+from schuss.orchestrator.tracking.uploads import REFUSED_TAG, send_folder
 from schuss.orchestrator.wording import reason_line
 from schuss.searchers.parameters import is_number
 
 _SYNCED_TAG = "schuss.synced"
+_REPAIR_TAG = "schuss.repair"  # the repair of the journal whose records the other tag counts
 _STUDY_STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 _UPDATE_SECONDS = 2.0
 
@@ -45,7 +47,14 @@ class StudyRun:
         self.id: str = run.info.run_id
         # MLflow holds every record of the journal up to this one.
         self.synced = int(run.data.tags.get(_SYNCED_TAG, 0))
+        if (repair := first_record.get("repair")) and repair != run.data.tags.get(_REPAIR_TAG):
+            self.synced = 0
+            client.set_tag(self.id, _SYNCED_TAG, 0, synchronous=True)
+            client.set_tag(self.id, _REPAIR_TAG, repair, synchronous=True)
         self.initial_tags: dict[str, str] = dict(run.data.tags)
+        if REFUSED_TAG in self.initial_tags:  # without the tags that say what was sent, it is sent again
+            self.initial_tags = {name: text for name, text in run.data.tags.items() if name == "best.caveats"}
+            client.delete_tag(self.id, REFUSED_TAG)
         self._tags = self.initial_tags
         self._logged_revision = self.synced
         self._logged_run: tuple[dict, dict] | None = None
@@ -74,7 +83,9 @@ class StudyRun:
         changed = {name: text for name, text in tags.items() if self._tags.get(name) != text}
         entries.log(self._client, self.id, points, tags=changed)
         if history.best and "best.trial" in changed:
-            self._client.log_dict(self.id, history.best.config, "best_config.json")
+            with TemporaryDirectory(prefix="schuss-") as folder:
+                Path(folder, "best_config.json").write_text(json.dumps(history.best.config, indent=2) + "\n")
+                send_folder(self._client, self.id, Path(folder))
         self._client.set_tag(self.id, _SYNCED_TAG, synced, synchronous=True)
         self._tags, self._logged_revision, self.synced = self._tags | tags, history.revision, synced
         self._next_update = time.monotonic() + _UPDATE_SECONDS
@@ -100,7 +111,7 @@ class StudyRun:
                 Path(folder, "study.yaml").write_bytes(history.run["text"].encode())
                 Path(folder, "settings.json").write_text(json.dumps(history.run["settings"], indent=2) + "\n")
                 Path(folder, "versions.txt").write_text(history.run["versions"])
-                self._client.log_artifacts(self.id, folder)
+                send_folder(self._client, self.id, Path(folder))
         if stop := history.stop:
             self._client.set_terminated(
                 self.id, _STUDY_STATUS[stop["state"]], entries.milliseconds(stop["time"])

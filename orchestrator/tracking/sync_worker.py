@@ -1,7 +1,7 @@
 """Runs as the process that copies the journal to MLflow, and reconnects after any error.
 
 Standard input gives, as pickles, what to copy and later the request to finish. Standard output carries JSON
-lines for the driver: the ids of new runs, and the present problem, if any.
+lines for the driver: the ids of new runs, the present problem, and at last what the server has refused.
 """
 
 import json
@@ -54,6 +54,7 @@ def main() -> None:
                         send(problem=None)
                     if is_up_to_date and is_last:
                         mirror.finish()
+                        send(refused=mirror.describe_refusals())
                         os._exit(0)
                     if is_up_to_date:
                         is_finishing.wait(_POLL_SECONDS)

@@ -40,6 +40,7 @@ class Tracker:
     def __init__(self, study: StudyFile, recorder: Recorder, notify: Callable[[str], None]) -> None:
         self.target = Target.of(study)
         self.problem: str | None = None  # why MLflow is behind
+        self.refusals: str | None = None  # says what MLflow has refused, once the rest has been sent
         self._study, self._recorder, self._notify = study, recorder, notify
         self._messages: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._parent: str | None = None
@@ -68,6 +69,8 @@ class Tracker:
         if not is_complete:
             self.problem = self.problem or "it was still being written"
             self._notify(f"MLflow lacks part of the study ({self.problem}). `schuss sync` sends the rest.")
+        elif self.refusals:
+            self._notify(self.refusals)
 
     def when_tracked(self, number: int, answer: Callable[[str | None], Any]) -> None:
         """Call `answer` with the id of the trial's run once it exists, or with None if MLflow is down."""
@@ -92,6 +95,12 @@ class Tracker:
                 message = self._messages.get_nowait()
                 if "problem" in message:
                     self._note_problem(message["problem"])
+                    continue
+                if "refused" in message:
+                    self.refusals = message["refused"] and (
+                        f"MLflow has the study, except for what it refused: {message['refused']}. "
+                        "The storage has all of it, and `schuss sync` tries the files again."
+                    )
                     continue
                 self._parent = message["parent"]
                 if message["runs"] or self._parent != self._recorder.history.parent_run_id:
@@ -158,4 +167,5 @@ def sync(study: StudyFile, notify: Callable[[str], None]) -> Target:
         notify(f"Sending {len(recorder.history.trials)} trials to {tracker.target}")
     if tracker.problem:
         raise SchussError(f"MLflow at {tracker.target} cannot be written: {tracker.problem}")
+    notify(tracker.refusals or "MLflow has the whole study.")
     return tracker.target

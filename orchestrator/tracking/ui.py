@@ -11,7 +11,7 @@ from schuss.orchestrator.environment import QUIET_MLFLOW
 from schuss.orchestrator.errors import InputError
 from schuss.orchestrator.storage.stored_study import storage_of
 from schuss.orchestrator.study.study_file import StudyFile
-from schuss.orchestrator.tracking.mlflow_internals import latest_study_pages
+from schuss.orchestrator.tracking.mlflow_internals import follow_move, latest_study_pages
 from schuss.orchestrator.tracking.target import STORE_FILE, Target, artifact_root, store_uri
 
 _HOST = "127.0.0.1"
@@ -48,6 +48,7 @@ def open_ui(
     if not store.exists():
         raise InputError(f"there is no MLflow store at {store}; {remedy}")
     _check_port(port)
+    follow_move(store)
     notify(f"Starting MLflow's UI at http://{_HOST}:{port}. Press Ctrl-C to stop it.")
     for name, page in latest_study_pages(store, study.settings.name if study else None).items():
         notify(f"  {name}: http://{_HOST}:{port}/{page}")

@@ -1,11 +1,14 @@
 """MLflow as a copy of the journal, on the embedded store and on real servers."""
 
+import itertools
 import math
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
+from fault_proxy import FaultProxy, Reply
 from hypothesis import given
 from hypothesis import strategies as st
 from mlflow import MlflowClient
@@ -17,7 +20,7 @@ from trial_code import RESUMABLE, held
 from workspace import Workspace, free_port, wait_for
 
 from schuss.orchestrator.storage.stored_study import storage_of
-from schuss.orchestrator.tracking import entries
+from schuss.orchestrator.tracking import entries, uploads
 from schuss.orchestrator.tracking.mirror import Mirror
 from schuss.orchestrator.tracking.target import Target
 
@@ -192,3 +195,81 @@ def test_a_trial_that_runs_again_loses_its_old_error(folder):
         copy(folder, run)
     folder.assert_mlflow_equals_journal()
     assert folder.runs()[1][0].data.tags["error"] == ""
+
+
+@pytest.mark.parametrize("transfer", [shutil.move, shutil.copytree])
+def test_a_moved_or_copied_folder_keeps_its_artifacts(tmp_path, empty_store, transfer):
+    (tmp_path / "old é/.schuss").mkdir(parents=True)
+    shutil.copyfile(empty_store, tmp_path / "old é/.schuss/mlflow.db")
+    old = Workspace(tmp_path / "old é").write("def fit(config): pass")
+    with recording(old.study) as run:
+        run.trial([1.0])
+        copy(old, run)
+    transfer(old.folder, tmp_path / "new é")
+    before = sorted(old.folder.rglob("*"))
+    new = Workspace(tmp_path / "new é")
+    with recording(new.study) as run:
+        run.trial([0.5])
+        copy(new, run)
+    assert sorted(old.folder.rglob("*")) == before
+    shutil.rmtree(old.folder, ignore_errors=True)
+    for each in new.runs()[1]:
+        assert [file.path for file in new.client().list_artifacts(each.info.run_id, "schuss")] == [
+            "schuss/config.json"
+        ]
+
+
+def test_what_a_server_refuses_is_set_aside_and_sent_once_it_is_taken(tmp_path, empty_store):
+    shutil.copyfile(empty_store, tmp_path / "server.db")
+    (tmp_path / "project").mkdir()
+    count = itertools.count()
+
+    def like_a_gateway(request):
+        if request.size > 20_000:
+            return Reply(413, b"<html>413 Request Entity Too Large</html>")
+        return Reply(429) if next(count) % 9 == 8 else None
+
+    with (
+        mlflow_server(tmp_path, f"sqlite:///{tmp_path}/server.db") as server,
+        FaultProxy(server.uri) as proxy,
+    ):
+        folder = Workspace(tmp_path / "project").write("def fit(config): pass", mlflow={"uri": proxy.url})
+        with recording(folder.study) as run:
+            for length in (1, 500, 2, 3):
+                run.trial([1 / length] * length)
+            run.stop()
+        (folder.storage.folder / "trials/0").mkdir(parents=True)
+        (folder.storage.folder / "trials/0/output.log").write_text("x" * 30_000)
+        proxy.decide = like_a_gateway
+        assert "refused: schuss/output.log (HTTP 413)" in folder.schuss("sync").stderr
+        proxy.decide = lambda _: None
+        folder.assert_mlflow_equals_journal()
+        assert "MLflow has the whole study" in folder.schuss("sync").stderr
+        parent, runs = folder.runs()
+        assert len(folder.client().list_artifacts(runs[0].info.run_id, "schuss")) == 2
+        assert "report.html" in [file.path for file in folder.client().list_artifacts(parent.info.run_id)]
+
+
+def test_an_artifact_store_whose_library_is_missing_blocks_no_run(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    folder.client().create_experiment("study", "s3://artifacts/study")
+    with recording(folder.study) as run:
+        run.trial([1.0])
+        run.trial([0.5])
+        run.stop()
+        copy(folder, run)
+    folder.assert_mlflow_equals_journal()
+    assert folder.runs()[1][1].data.tags["refused_artifacts"] == "schuss/config.json (boto3 is not installed)"
+
+
+def test_a_large_upload_gets_a_longer_timeout(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+    client, seen = folder.client(), []
+    run_id = client.create_run(client.create_experiment("large", str(tmp_path / "stored"))).info.run_id
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files/weights").write_bytes(bytes(5_000_000))
+    monkeypatch.setattr(
+        client, "log_artifact", lambda *_: seen.append(os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"])
+    )
+    uploads.send_folder(client, run_id, tmp_path / "files")
+    assert (seen, os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"]) == (["40"], "30")
