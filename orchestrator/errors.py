@@ -18,6 +18,16 @@ class InputError(SchussError):
     exit_status = 2
 
 
+class DamagedJournal(InputError):
+    """A study's journal cannot be read. The message gives the place, and then the remedy."""
+
+    def __str__(self) -> str:
+        return (
+            f"{super().__str__()}. `schuss repair STUDY.yaml` rebuilds the journal from its intact records, "
+            "and says what was lost"
+        )
+
+
 class Interrupted(SchussError):
     """A signal ended the run. The same command goes on."""
 

@@ -88,9 +88,17 @@ def add(
 
 
 @app.command()
+def repair(file: StudyPath, overrides: Overrides = None) -> None:
+    """Rebuild a damaged journal from its intact records, keep a copy of it, and say what was lost."""
+    from schuss.orchestrator.storage.repair import repair
+
+    for line in repair(load(file, overrides)):
+        say(line)
+
+
+@app.command()
 def sync(file: StudyPath, overrides: Overrides = None) -> None:
     """Send MLflow what it still lacks of a study."""
     from schuss.orchestrator.tracking.tracker import sync
 
     sync(load(file, overrides), say)
-    say("MLflow has the whole study.")

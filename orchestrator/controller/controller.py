@@ -206,7 +206,7 @@ class Controller:
         return self._add_trial(self._added.pop(entry), {"source": "added", "id": entry})
 
     def _take_suggested(self) -> Trial | None:
-        suggested = None if self.reason_to_end else self._search.suggest(len(self._history.trials))
+        suggested = None if self.reason_to_end else self._search.suggest(self._history.next_number)
         return self._record_trial(*suggested) if suggested else None
 
     def _take_confirmation(self) -> Trial | None:
@@ -227,7 +227,7 @@ class Controller:
         return trial
 
     def _record_trial(self, config: dict[str, Any], reason: dict[str, Any], **more: Any) -> Trial:
-        number, config = len(self._history.trials), self._study.trial_config(config)
+        number, config = self._history.next_number, self._study.trial_config(config)
         self._journal.record("trial", trial=number, config=config, reason=reason, **more)
         return self._history.trials[number]
 
@@ -247,6 +247,7 @@ class Controller:
             source=self._source,
             time_left=time_left if trial.confirms is None else TimeLeft(),
             batch_seconds=max(1.0, slots / _BATCHES_A_SECOND),
+            needs_receipts="://" in settings.storage,
         )
 
     def _rewind(self, trial: Trial, event: str, **fields: Any) -> None:

@@ -7,21 +7,22 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 from schuss.orchestrator.controller.controller import Controller
-from schuss.orchestrator.errors import SchussError
+from schuss.orchestrator.errors import Interrupted, SchussError
 from schuss.orchestrator.execution.custom_search import CustomSearch
 from schuss.orchestrator.execution.progress import Progress
 from schuss.orchestrator.execution.search import BuiltInSearch
 from schuss.orchestrator.model.messages import Assignment, Batch, Outcome, Question
+from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.storage import added_configs
 from schuss.orchestrator.storage.storage import Recorder
 from schuss.orchestrator.study.study_file import StudyFile
 from schuss.orchestrator.tracking.tracker import Tracker
 
 _WAIT_NOTICE_SECONDS = 30.0
-_ADDED_SECONDS = 1.0
 
 
 class Slots(Protocol):
@@ -43,6 +44,7 @@ class Coordinator:
         self, study: StudyFile, recorder: Recorder, slots: Slots, tracker: Tracker, progress: Progress
     ) -> None:
         self._slots, self._tracker, self._progress = slots, tracker, progress
+        self._recorder, self._is_in_trouble = recorder, False
         self._files, self._confirms = recorder.storage.files, bool(study.settings.confirm)
         # Large files and buckets are slow.
         self._remover, self._reader = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
@@ -51,8 +53,8 @@ class Coordinator:
             study,
             recorder,
             make_search=lambda: search(study, recorder.history),
-            listener=progress,
-            remove=lambda key: self._remover.submit(self._files.remove, key),
+            listener=self,
+            remove=lambda key: self.when_durable(partial(self._remover.submit, self._files.remove, key)),
         )
         self.controller.add(added_configs.read_new(self._files, recorder.history.added))
         self._reading: Future[dict[str, Any]] | None = None
@@ -88,12 +90,27 @@ class Coordinator:
         outcome = Outcome("failed", "memory" if is_memory else "lost", reason)
         self.receive(number, Batch(outcome=outcome), answer=lambda _: None)
 
+    def when_durable(self, action: Callable[[], object]) -> None:
+        """Call `action` once no kill can lose what has been recorded so far."""
+        with self._halting():
+            self._recorder.when_durable(action)
+
+    def notice(self, text: str) -> None:
+        """Show a message of the controller."""
+        self._progress.notice(text)
+
+    def trial_ended(self, trial: Trial) -> None:
+        """Show how a trial has ended, once that is durable."""
+        self.when_durable(partial(self._progress.trial_ended, trial))
+
     def tick(self) -> None:
         """Do what depends on time. Tune calls this at least ten times a second."""
-        controller = self.controller
+        controller, has_advanced = self.controller, False
         with self._halting():
+            has_advanced = self._recorder.poll()
             self._tracker.poll()
         self._look_for_added()
+        self._note_trouble()
         if controller.started:
             self._idle_since = time.monotonic()
         elif controller.is_out_of_time and controller.active and not self._confirms:
@@ -103,12 +120,17 @@ class Coordinator:
                 "No trial is running yet: the cluster has no room, or a worker is still starting."
             )
             self._idle_since = None
-        self._progress.refresh(running=len(controller.started))
+        if has_advanced or not self._recorder.is_waiting:  # the summary stands still while the journal does
+            self._progress.refresh(running=len(controller.started))
 
     def close(self) -> None:
         """Wait until the files that the controller has dropped are removed."""
+        """Wait for the journal, and for the removal of the files that it has made needless."""
         self._reader.shutdown(wait=False)
-        self._remover.shutdown()
+        with self._halting():
+            self._recorder.flush(is_interrupted=isinstance(self.halt, Interrupted))
+        is_hopeless = bool(self.halt and self._recorder.storage.trouble)
+        self._remover.shutdown(wait=not is_hopeless, cancel_futures=is_hopeless)
 
     @contextmanager
     def _halting(self) -> Iterator[None]:
@@ -117,11 +139,19 @@ class Coordinator:
         except SchussError as error:
             self.halt = self.halt or error
 
+    def _note_trouble(self) -> None:
+        storage = self._recorder.storage
+        if (trouble := storage.trouble) and not self._is_in_trouble:
+            self._progress.notice(f"{storage.address} cannot be reached: {trouble}. Schuss keeps trying.")
+        elif self._is_in_trouble and not trouble:
+            self._progress.notice(f"{storage.address} can be reached again.")
+        self._is_in_trouble = bool(trouble)
+
     def _look_for_added(self) -> None:
         if self._reading and self._reading.done():
             if not self._reading.exception():  # else the next look may succeed
                 self.controller.add(self._reading.result())
-            self._reading, self._next_reading = None, time.monotonic() + _ADDED_SECONDS
+            self._reading, self._next_reading = None, time.monotonic() + self._recorder.storage.poll_seconds
         elif not self._reading and time.monotonic() > self._next_reading:
             self._reading = self._reader.submit(
                 added_configs.read_new, self._files, self.controller.known_additions

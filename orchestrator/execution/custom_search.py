@@ -46,7 +46,7 @@ class CustomSearch(BuiltInSearch):
         self._region = Region(study.space, study.constraints[0])
         # On a resume, the same seed would only repeat the stored trials.
         self._custom = _load_searcher(study, study.settings.seed + len(history.trials))
-        self._next_id = itertools.count(len(history.trials))
+        self._next_id = itertools.count(history.next_number)
         self._ids: dict[int, str] = {}  # the searcher's id for each running trial that it suggested
         self._reports: Counter[int] = Counter()  # how many it has been told of each
         self._tried: dict[bytes, int] = {}  # the trial at each point of the space

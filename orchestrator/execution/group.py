@@ -56,6 +56,7 @@ class DistributedAttempt:
         self._mailbox: Any = mailbox.remote()
         self._next = self._mailbox.get.remote("batches")
         self._owes_reply = False
+        self._receipt: str | None = None
         self._failure = "its workers ended without a result"
         config = MemberConfig(plan, assignment, self._mailbox, uuid.uuid4().hex[:12])
         self._training = threading.Thread(target=self._train, args=[config], daemon=True)
@@ -63,7 +64,11 @@ class DistributedAttempt:
 
     def answer(self, value: Any) -> None:
         """Send the answer to the last batch's question to the first worker."""
-        self._mailbox.put.remote("replies", value)
+        self._mailbox.put.remote("replies", (value, self._receipt))
+
+    def confirm(self, receipt: str) -> None:
+        """Learn that a batch is durable. The next reply tells the first worker."""
+        self._receipt = receipt
 
     def collect(self) -> Batch:
         """Wait for the first worker's next batch, and return it."""

@@ -133,7 +133,9 @@ def _supervise_first(supervisor: Supervisor, mailbox: Any, _: int) -> None:
             ray.get(mailbox.put.remote("batches", batch))
             if batch.outcome:
                 break
-            reply = ray.get(mailbox.get.remote("replies"))  # by then the batch is in the journal
+            reply, receipt = ray.get(mailbox.get.remote("replies"))  # by then the batch is recorded
+            if receipt:
+                supervisor.confirm(receipt)
             if batch.question:
                 supervisor.answer(reply)
         deadline = time.monotonic() + _FINISH_SECONDS * (batch.outcome.state == "completed")

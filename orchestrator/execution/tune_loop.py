@@ -11,6 +11,7 @@ import uuid
 import warnings
 from collections import Counter, deque
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,8 @@ class _WorkerPool(_Unsaved, FIFOScheduler):
                 return self.STOP
             self.coordinator.receive(self._running[trial], batch, self._actors[trial].answer.remote)
             if not batch.outcome:
+                if batch.receipt:
+                    self.coordinator.when_durable(partial(self._actors[trial].confirm.remote, batch.receipt))
                 return self.CONTINUE
             del self._running[trial]
         self._fill_queue()

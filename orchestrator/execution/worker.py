@@ -54,6 +54,11 @@ class Worker(tune.Trainable):
         self._awaits_answer = False
         self._supervisor.answer(value)
 
+    def confirm(self, receipt: str) -> None:
+        """Pass on the driver's word that a batch is durable."""
+        if self._supervisor:
+            self._supervisor.confirm(receipt)
+
     def cleanup(self) -> None:
         self._host.close()
 

@@ -99,7 +99,7 @@ def bundle_helper(
     """Build the bundle that runs one module of Schuss with access to a study's storage."""
     is_bucket = "://" in storage
     variables = credentials_for(study, storage, lambda _: None) if with_credentials and is_bucket else {}
-    dependencies = [each for each in _dependencies(study) if each.name == "obstore" and is_bucket]
+    dependencies = [each for each in _dependencies(study) if each.name in ("boto3", "obstore") and is_bucket]
     config = {"module": module, "arguments": arguments, "uses_workers": False}
     private = _private_files(study, storage, variables, config, dependencies, [])
     return JobBundle(_schuss_files(), private, bool(variables))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from schuss.cluster.errors import ClusterError
 from schuss.orchestrator.errors import InputError, SchussError, plain_errors
 from schuss.orchestrator.launching.location import ClusterLocation
-from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.records import replay
 from schuss.orchestrator.storage.storage import NoSuchStudy
 from schuss.orchestrator.storage.stored_study import StoredStudy
 from schuss.orchestrator.study.study_file import StudyFile
@@ -54,9 +54,8 @@ def _read_on_cluster(
 
         return job.run_helper(HelperSpec(helper.__name__, arguments, helper.VERSION, make_bundle), notify)
 
-    history = History()
-    for record in helper.HelperClient(run, job.max_helper_bytes).read_journal():
-        history.apply(record)
+    records = helper.HelperClient(run, job.max_helper_bytes).read_journal()
+    history = replay(records, f"the journal in {job.storage} on the cluster")
     if not history.run:
         raise NoSuchStudy(f"{study.settings.name} has not started on the cluster; `schuss status` says why")
     history.present_space = study.space

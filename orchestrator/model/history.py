@@ -8,6 +8,8 @@ from schuss.orchestrator.model.trial import Placement, Record, Trial
 from schuss.orchestrator.model.versions import Versions
 from schuss.searchers.space import Space
 
+_ATTEMPT_EVENTS = frozenset(["start", "reports", "rewind", "lost", "end"])
+
 
 @dataclass(frozen=True, slots=True)
 class BestSoFar:
@@ -40,6 +42,7 @@ class History:
         self.parent_run_id: str | None = None
         self.trials: dict[int, Trial] = {}
         self.unfinished: dict[int, Trial] = {}
+        self.next_number = 0  # of a new trial. A repair can leave gaps among the others
         self.searched = 0  # the trials that count against the budget
         self.added: set[str] = set()  # ids of the configs that came by hand
         self.rechecks: list[Trial] = []
@@ -54,6 +57,7 @@ class History:
         self._confirmed: dict[int, Trial] = {}
         self.ages: dict[int, int] = {}  # of the versions, as `Trial.age`
         self._clock: float | None = None
+        self._in_format_1: set[int] = set()  # the trials whose latest start is in that format
 
     @property
     def sign(self) -> int:
@@ -120,11 +124,19 @@ class History:
     def apply(self, record: Record) -> Trial | None:
         """Take the next record, and return the trial that it changed."""
         self.revision += 1
-        match record["event"]:
+        event = record["event"]
+        # Version 0.1.0 could run a pre-empted trial twice at once. The first end stands, since it was
+        # announced and files were pruned by it.
+        if event in _ATTEMPT_EVENTS and self.trials[record["trial"]].end:
+            return None
+        match event:
             case "reports":  # first, since most records are
                 trial = self._touch(record)
                 trial.attempts[-1].seconds = record["seconds"]
-                trial.add_reports(record, self.goal.metric, self.goal.scoring)
+                if trial.number in self._in_format_1 and record["epochs"][0] != trial.epochs + 1:
+                    trial.merge_reports(record, self.goal.metric, self.goal.scoring)
+                else:
+                    trial.add_reports(record, self.goal.metric, self.goal.scoring)
                 if self._keep_reports:
                     trial.reports.append(record)
                 return trial
@@ -170,6 +182,7 @@ class History:
         trial.confirms, trial.rechecks = record.get("confirms"), record.get("rechecks")
         trial.seed_key, trial.version = (self.settings.seed, trial.number), self.versions.current
         self.trials[trial.number] = self.unfinished[trial.number] = trial
+        self.next_number = max(self.next_number, trial.number + 1)
         if trial.confirms is None:
             self.searched += 1
         else:
@@ -204,13 +217,17 @@ class History:
                     Placement(began, record["node"], record["gpus"], record.get("others", []))
                 )
                 trial.commit = self.run["commit"]
-                # In format 1, an epoch is a report.
-                self._rewind(trial, record["reports"] if "reports" in record else record["epoch"])
+                if "reports" in record:
+                    self._in_format_1.discard(number)
+                    self._rewind(trial, record["reports"])
+                else:  # in format 1, an epoch is a report
+                    self._in_format_1.add(number)
+                    self._rewind(trial, record["epoch"])
             case "rewind":
                 self._rewind(trial, record["reports"])
             case "lost":
                 trial.lost_attempts += 1
-            case "reopen":
+            case "reopen" if trial.end:
                 self.trial_seconds -= trial.seconds
                 trial.state, trial.end, trial.lost_attempts = "running", {}, 0
                 self.unfinished[number] = trial

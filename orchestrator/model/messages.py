@@ -83,6 +83,7 @@ class Assignment:
     source: Source | None = None  # where the last trial that completed gave the metric
     time_left: TimeLeft = TimeLeft()
     batch_seconds: float = 1.0  # how long a report may wait for others to travel with
+    needs_receipts: bool = False  # whether a batch that the controller has taken may still be lost
 
     @property
     def recorded_count(self) -> int:
@@ -135,3 +136,4 @@ class Batch:
     question: Question | None = None
     outcome: Outcome | None = None
     seconds: float = 0.0  # since this attempt's call
+    receipt: str | None = None  # for the supervisor's `confirm`, once the batch is durable

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal
 
 from schuss.orchestrator.model.messages import Report
@@ -59,6 +60,7 @@ class Trial:
     _latest: dict[str, float] = field(default_factory=dict)
     _score: float | None = None  # like `value`, but possibly not finite
     _scored_number: int = 0
+    _may_have_gaps: bool = False
 
     @property
     def seconds(self) -> float:
@@ -92,12 +94,16 @@ class Trial:
 
     def standing_reports(self, names: tuple[str, ...]) -> list[Report]:
         """Return the reports of a trial that may still run, with only the named metrics."""
-        return [
+        reports = [
             Report(number, epoch, time, {name: columns[name][row] for name in names if name in columns})
             for record in self._standing
             for columns in [record["metrics"]]
             for row, (number, epoch, time) in enumerate(_rows(record))
         ]
+        if self._may_have_gaps:  # an attempt cannot go on from behind a gap
+            steps = enumerate(pairwise([0, *(report.number for report in reports)]))
+            return reports[: next((index for index, (last, new) in steps if new > last + 1), None)]
+        return reports
 
     def add_reports(self, record: Record, metric: str, scoring: Scoring) -> None:
         """Take a `reports` record."""
@@ -123,6 +129,20 @@ class Trial:
             if scored_row is not None or name not in self.metrics:
                 self.metrics[name] = column[scored_row or 0]
             self._latest[name] = column[-1]
+
+    def merge_reports(self, record: Record, metric: str, scoring: Scoring) -> None:
+        """Take a `reports` record of format 1 that is out of order, because two attempts ran at once.
+
+        Each epoch counts once, with the values that came first.
+        """
+        rows: dict[int, Record] = {}
+        for each in (*self._standing, record):
+            for row, epoch in enumerate(each["epochs"]):
+                metrics = {name: [column[row]] for name, column in each["metrics"].items()}
+                rows.setdefault(epoch, {"epochs": [epoch], "times": [each["times"][row]], "metrics": metrics})
+        self._standing = [rows[epoch] for epoch in sorted(rows)]
+        self.rewind(max(rows), metric, scoring)
+        self.has_rewound = self._may_have_gaps = True
 
     def rewind(self, count: int, metric: str, scoring: Scoring) -> None:
         """Take back all but the first reports, and whatever followed from the others."""

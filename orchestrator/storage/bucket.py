@@ -4,6 +4,7 @@ The journal is a series of immutable segments, each named after its byte offset.
 its name is free, so one of two writers must fail. A local file holds a copy of the segments.
 """
 
+import math
 import os
 import threading
 import time
@@ -11,112 +12,38 @@ import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from datetime import timedelta
-from functools import cached_property
-from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
-from obstore.exceptions import AlreadyExistsError, BaseError
-from obstore.store import from_url
-
-from schuss.orchestrator.environment import variables
-from schuss.orchestrator.errors import InputError, SchussError
-from schuss.orchestrator.storage.files import Files
-from schuss.orchestrator.storage.journal import JournalReader, Record, encode
+from schuss.orchestrator.errors import DamagedJournal, InputError, SchussError
+from schuss.orchestrator.storage.bucket_files import (
+    LONG_PATIENCE_SECONDS,
+    SHORT_PATIENCE_SECONDS,
+    BucketFiles,
+)
+from schuss.orchestrator.storage.journal import Gap, JournalReader, Record, encode
 from schuss.orchestrator.storage.storage import PERSISTENT_ROOT, Storage
-
-_RETRIES: Any = {"max_retries": 8, "retry_timeout": timedelta(seconds=60), "backoff": {"base": 2}}
 
 _SEGMENTS, _LEASE = "journal", "lease"
 _SEGMENT_SECONDS = 3.0
-_HEARTBEAT_SECONDS = 2.0
-_LEASE_TIMEOUT_SECONDS = 8.0  # after which the lease's holder counts as dead
+_CLOSE_SECONDS = 10.0
 _MAX_PARALLEL_REQUESTS = 16
+# The lease is renewed, and added configs are looked for, after this share of the run's time so far.
+_POLL_SHARE, _MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.05, 2.0, 20.0
+_LEASE_SLACK_SECONDS = 4.0  # a holder counts as dead once it has missed two renewals and this time
 
 
-class BucketFiles(Files):
-    """Reads and writes the files of one study in a bucket.
+def poll_interval(running_seconds: float) -> float:
+    """Return the time between the requests that a run makes even when nothing happens."""
+    return min(max(running_seconds * _POLL_SHARE, _MIN_POLL_SECONDS), _MAX_POLL_SECONDS)
 
-    It raises OSError, as a disk would. When pickled, it carries the driver's credentials to the workers.
-    """
 
-    def __init__(self, location: str, prefix: str) -> None:
-        self._location, self._prefix = location, prefix
-        self._credentials = {
-            name: value
-            for name, value in os.environ.items()
-            if name.startswith(("AWS_", "GOOGLE_")) and not name.startswith("AWS_CONTAINER_")
-        }
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_store"}
-
-    @cached_property
-    def _store(self) -> Any:
-        with variables(self._credentials):
-            endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
-            # The default limit of 30 s a request would cut off a large checkpoint.
-            options: Any = {"allow_http": endpoint.startswith("http://"), "timeout": timedelta(hours=1)}
-            return from_url(self._location, client_options=options, retry_config=_RETRIES)
-
-    @contextmanager
-    def _open_store(self) -> Iterator[Any]:
-        """Yield the object store, and convert its errors to OSError."""
-        try:
-            yield self._store
-        except AlreadyExistsError:
-            raise FileExistsError from None
-        except (BaseError, ValueError) as error:
-            raise OSError(0, str(error).partition("\n")[0][:400]) from None
-
-    def names(self, folder: str) -> list[str]:
-        """Return the relative paths of all files under a folder."""
-        start = f"{self._prefix}/{folder}".rstrip("/") + "/"
-        with self._open_store() as store:
-            return [found["path"].removeprefix(start) for found in store.list(start).collect()]
-
-    def read(self, key: str) -> bytes:
-        """Return the contents of a file."""
-        with self._open_store() as store:
-            return bytes(store.get(f"{self._prefix}/{key}").bytes())
-
-    def write(self, key: str, data: bytes, only_new: bool = False) -> None:
-        """Write a file. With `only_new`, raise FileExistsError if it exists."""
-        with self._open_store() as store:
-            store.put(f"{self._prefix}/{key}", data, mode="create" if only_new else "overwrite")
-
-    def download(self, key: str, target: Path) -> None:
-        """Copy a file from the bucket to a local path."""
-        with self._open_store() as store:
-            chunks = store.get(f"{self._prefix}/{key}").stream()
-            with target.open("wb") as file:
-                file.writelines(chunks)
-
-    def upload(self, source: Path, key: str) -> None:
-        """Copy a local file to the bucket."""
-        with self._open_store() as store, source.open("rb") as file:
-            store.put(f"{self._prefix}/{key}", file)
-
-    def copy(self, key: str, new_key: str) -> None:
-        """Copy a file within the study, without downloading it."""
-        with self._open_store() as store:
-            store.copy(f"{self._prefix}/{key}", f"{self._prefix}/{new_key}")
-
-    def copy_to(self, key: str, prefix: str) -> None:
-        """Copy a file to the same key under another prefix of the bucket."""
-        with self._open_store() as store:
-            store.copy(f"{self._prefix}/{key}", f"{prefix}/{key}")
-
-    def delete(self, keys: list[str]) -> None:
-        """Delete files."""
-        with self._open_store() as store:
-            store.delete([f"{self._prefix}/{key}" for key in keys])
-
-    def remove(self, folder: str) -> None:
-        """Delete a folder with all its contents."""
-        if names := self.names(folder):
-            self.delete([f"{folder}/{name}" for name in names])
+def _lease_timeout(lease: bytes) -> float:
+    """Return how long a live holder may leave a lease unchanged. The lease ends with its renewal interval."""
+    interval = lease.partition(b" ")[2]
+    return (
+        2 * min(int(interval) if interval.isdigit() else _MIN_POLL_SECONDS, _MAX_POLL_SECONDS)
+        + _LEASE_SLACK_SECONDS
+    )
 
 
 def _segment(offset: int) -> str:
@@ -141,12 +68,23 @@ class BucketStorage(Storage):
         )
         self.address = f"{location.rstrip('/')}/studies/{name}"
         self.files = BucketFiles(location.rstrip("/"), f"studies/{name}")
+        self.journal_name = f"{self.address}/{_SEGMENTS}"
+        self._locked_at = math.inf
+
+    @property
+    def poll_seconds(self) -> float:
+        """How long to wait between two looks at what other processes have written."""
+        return poll_interval(time.monotonic() - self._locked_at)
+
+    @property
+    def trouble(self) -> str | None:
+        """Why requests to the bucket are being tried again, if that has lasted for a while."""
+        return self.files.trouble
 
     def exists(self) -> bool:
-        """Return whether the bucket has the journal's first segment."""
-        with self._as_input_errors(), suppress(FileNotFoundError):
-            return bool(self.files.read(_segment(0)))
-        return False
+        """Return whether the bucket has any segment of the journal."""
+        with self._as_input_errors():
+            return bool(self.files.names(_SEGMENTS))
 
     def reader(self) -> JournalReader:
         """Update the local copy of the journal, and return a reader for it."""
@@ -164,14 +102,17 @@ class BucketStorage(Storage):
         The lease only lets a second writer fail early. The conditional writes of segments are what stops it.
         """
         with super().locked():
-            seen, deadline = self._lease(), time.monotonic() + _LEASE_TIMEOUT_SECONDS
+            seen = self._lease()
+            deadline = time.monotonic() + _lease_timeout(seen or b"")
             while seen and time.monotonic() < deadline:
                 time.sleep(0.5)
                 if (now := self._lease()) and now != seen:
                     raise self.in_use_error()
                 seen = now
+            self._locked_at = time.monotonic()
             with self._as_input_errors():
                 self._renew_lease()
+            self.files.patience = LONG_PATIENCE_SECONDS  # only now, so that a wrong address fails soon
             is_released = threading.Event()
             heartbeat = threading.Thread(target=self._heartbeat_loop, args=[is_released], daemon=True)
             heartbeat.start()
@@ -179,13 +120,15 @@ class BucketStorage(Storage):
                 yield
             finally:
                 is_released.set()
-                heartbeat.join()
-                with suppress(OSError):
-                    self.files.delete([_LEASE])
+                self.files.patience = SHORT_PATIENCE_SECONDS
+                if not self.files.trouble:  # else the lease is left to expire
+                    heartbeat.join()
+                    with suppress(OSError):
+                        self.files.delete([_LEASE])
 
     def set_aside(self) -> str:
         """Move the study's files to a new name, and return that name. The caller must hold the lock."""
-        name = self._backup_name()
+        name = self._backup_name(self.name)
         with self._as_input_errors(), ThreadPoolExecutor(_MAX_PARALLEL_REQUESTS) as pool:
             keys = sorted(set(self.files.names("")) - {_LEASE}, reverse=True)
             list(pool.map(lambda key: self.files.copy_to(key, f"studies/{name}"), keys))
@@ -203,22 +146,80 @@ class BucketStorage(Storage):
             file.seek(offset)
             file.write(data)
 
+    def journal_parts(self) -> list[bytes | Gap]:
+        """Return the segments as they are. This machine's copy fills in for missing ones, if it has them."""
+        with self._as_input_errors(), ThreadPoolExecutor(_MAX_PARALLEL_REQUESTS) as pool:
+            sizes = self._segment_sizes()[0]
+            segments = dict(
+                zip(sizes, pool.map(self.files.read, map(_segment, sizes), sizes.values()), strict=True)
+            )
+        copy = self.journal.read_bytes() if self.journal.exists() else b""
+        shared = [offset for offset in segments if offset < len(copy)]
+        if not shared or not all(copy.startswith(segments[offset], offset) for offset in shared):
+            copy = b""
+            self.journal.unlink(missing_ok=True)  # it may be what is damaged
+        parts: list[bytes | Gap] = []
+        end = 0
+        for offset, data in [
+            *segments.items(),
+            *([(len(copy), b"")] if len(copy) > max(segments, default=0) else []),
+        ]:
+            if end < offset <= len(copy):
+                parts += [
+                    Gap(f"{self._missing(end)}, and was restored from this machine", True),
+                    copy[end:offset],
+                ]
+            elif end < offset or (end > offset and data):
+                parts.append(Gap(self._missing(end)))
+            parts += [data] if data else []
+            end = offset + len(data)
+        return parts
+
+    def replace_journal(self, data: bytes) -> str:
+        """Replace the journal atomically, under the caller's lock, and return where the old one is kept."""
+        folder = self._backup_name("damaged-journal")
+        with self._as_input_errors(), ThreadPoolExecutor(_MAX_PARALLEL_REQUESTS) as pool:
+            sizes = self.files.sizes(_SEGMENTS)
+            list(pool.map(lambda name: self.files.copy(f"{_SEGMENTS}/{name}", f"{folder}/{name}"), sizes))
+            # Padded to cover the old segments, so that readers ignore them even if they are never deleted.
+            end = max(self._segment_sizes()[0]) + 1
+            self.files.write(_segment(0), data.removesuffix(b"\n").ljust(end) + b"\n")
+            self.files.delete([key for name in sizes if (key := f"{_SEGMENTS}/{name}") != _segment(0)])
+        return f"{self.address}/{folder}"
+
+    def _segment_sizes(self) -> tuple[dict[int, int], bytes]:
+        """Return the segments' sizes by their offsets, in order, and the contents of the first segment."""
+        found = {name.removesuffix(".jsonl"): size for name, size in self.files.sizes(_SEGMENTS).items()}
+        sizes = dict(sorted((int(name), size) for name, size in found.items() if name.isdecimal()))
+        first = self.files.read(_segment(0), sizes[0]) if 0 in sizes else b""
+        replaced = len(first) if b'"repair":' in first.partition(b"\n")[0] else 0
+        return {offset: size for offset, size in sizes.items() if not 0 < offset < replaced}, first
+
+    def _missing(self, offset: int) -> str:
+        return f"{self.address}/{_segment(offset)} is missing"
+
     def _fetch_journal(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.journal.touch()
+        copied = self.journal.stat().st_size  # before the listing, since a run on this machine adds to both
         with self._as_input_errors(), ThreadPoolExecutor(_MAX_PARALLEL_REQUESTS) as pool:
-            offsets = sorted(int(name.partition(".")[0]) for name in self.files.names(_SEGMENTS))
-            with self.journal.open("rb") as file:
-                if not offsets or not self.files.read(_segment(0)).startswith(file.readline()):
-                    os.truncate(self.journal, 0)  # the copy is from an earlier study with this name
-            size = self.journal.stat().st_size
-            end = max((offset for offset in offsets if offset <= size), default=0)
-            missing = [offset for offset in offsets if offset >= end]
-            for offset, data in zip(missing, pool.map(self.files.read, map(_segment, missing)), strict=True):
+            (sizes, first), end = self._segment_sizes(), 0
+            for offset, size in sizes.items():
                 if offset != end:
-                    raise InputError(f"{self.address}/{_segment(end)} is missing from the journal")
+                    raise DamagedJournal(self._missing(end))
+                end += size
+            with self.journal.open("rb") as file:
+                if not first or not first.startswith(file.readline()):
+                    os.truncate(
+                        self.journal, copied := 0
+                    )  # it is of an earlier study, or from before a repair
+            if copied > end:
+                raise DamagedJournal(self._missing(end))
+            new = {offset: size for offset, size in sizes.items() if offset + size > copied}
+            for offset, data in zip(
+                new, pool.map(self.files.read, map(_segment, new), new.values()), strict=True
+            ):
                 self.copy_locally(offset, data)
-                end += len(data)
 
     def _lease(self) -> bytes | None:
         with self._as_input_errors(), suppress(FileNotFoundError):
@@ -226,10 +227,10 @@ class BucketStorage(Storage):
         return None
 
     def _renew_lease(self) -> None:
-        self.files.write(_LEASE, uuid.uuid4().hex.encode())
+        self.files.write(_LEASE, f"{uuid.uuid4().hex} {math.ceil(self.poll_seconds)}".encode())
 
     def _heartbeat_loop(self, is_released: threading.Event) -> None:
-        while not is_released.wait(_HEARTBEAT_SECONDS):
+        while not is_released.wait(self.poll_seconds):
             with suppress(OSError):
                 self._renew_lease()
 
@@ -242,7 +243,7 @@ class BucketStorage(Storage):
 
 
 class _SegmentWriter:
-    """Uploads records as segments.
+    """Uploads records as segments, in a thread of its own.
 
     The local copy gets a segment only after the bucket has it, so MLflow is never ahead of the bucket.
     """
@@ -251,52 +252,81 @@ class _SegmentWriter:
         self._storage, self._offset = storage, offset
         self._pending: list[bytes] = []
         self._failure: SchussError | None = None
-        self._sending = threading.Lock()
-        self._is_closed = threading.Event()
+        self._changed = threading.Condition()
+        self._is_urgent = self._is_closed = False
         threading.Thread(target=self._send_loop, daemon=True).start()
 
     def append(self, records: Iterable[Record]) -> None:
-        """Queue records for upload, and upload at once those that must not be lost."""
-        for record in records:
-            self._pending.append(encode(record))
-            # A lost report is trained again, but a trial that was called finished must stay so.
-            if record["event"] in ("study", "run", "end", "stop"):
-                self._send()
+        """Queue records for upload. Raises SchussError if earlier ones could not be written."""
+        with self._changed:
+            self._raise_failure()
+            for record in records:
+                self._pending.append(encode(record))
+                if record["event"] == "end":  # the user is told of it only once it is in the bucket
+                    self._hurry()
+
+    def count_pending(self) -> int:
+        """Return how many records the bucket does not have yet. Raises SchussError if it never will."""
+        self._raise_failure()
+        return len(self._pending)
+
+    def flush(self, seconds: float) -> None:
+        """Wait until the bucket has all records. After `seconds`, give them up and raise SchussError."""
+        with self._changed:
+            self._hurry()
+            timeout = None if seconds == math.inf else seconds
+            if not self._changed.wait_for(lambda: self._failure or not self._pending, timeout):
+                self._fail(self._write_error(self._storage.trouble or "it does not answer"))
+            self._raise_failure()
+
+    def close(self) -> None:
+        """Upload the remaining records if that takes only a moment, and stop the thread."""
+        with suppress(SchussError):
+            self.flush(_CLOSE_SECONDS)
+        with self._changed:
+            self._is_closed = True
+            self._hurry()
+
+    def _hurry(self) -> None:
+        self._is_urgent = True
+        self._changed.notify_all()
+
+    def _raise_failure(self) -> None:
         if self._failure:
             raise self._failure
 
-    def close(self) -> None:
-        """Upload the remaining records, and stop the background thread."""
-        self._is_closed.set()
-        self._send()
+    def _fail(self, error: SchussError) -> None:
+        with self._changed:
+            self._failure = self._failure or error
+            self._storage.files.patience = (
+                SHORT_PATIENCE_SECONDS  # the run is over, so nothing else should wait
+            )
+            self._changed.notify_all()
+
+    def _write_error(self, cause: object) -> SchussError:
+        return SchussError(
+            f"cannot write to {self._storage.address}: {cause}. "
+            "What the bucket has is intact. Run the same command again to resume."
+        )
 
     def _send_loop(self) -> None:
-        while not self._is_closed.wait(_SEGMENT_SECONDS):
-            self._send()
-
-    def _send(self) -> None:
-        with self._sending:
-            count = len(self._pending)
-            data = b"".join(self._pending[:count])
-            if self._failure or not data:
-                return
+        while not (self._is_closed or self._failure):
+            with self._changed:
+                self._changed.wait_for(lambda: self._is_urgent, _SEGMENT_SECONDS)
+                self._is_urgent, lines = False, list(self._pending)
             try:
-                self._create(data)
-                self._storage.copy_locally(self._offset, data)
+                self._send(lines)
             except FileExistsError:
-                self._failure = self._storage.in_use_error()
-            except OSError as error:
-                self._failure = SchussError(
-                    f"cannot write to {self._storage.address}: {error.strerror or error}. "
-                    "Everything recorded so far is intact. Run the same command again to resume."
-                )
-            del self._pending[:count]
-            self._offset += len(data)
+                self._fail(self._storage.in_use_error())
+            except Exception as error:  # whatever it is, `flush` must not wait forever
+                self._fail(self._write_error(getattr(error, "strerror", None) or error))
 
-    def _create(self, data: bytes) -> None:
-        try:
-            self._storage.files.write(_segment(self._offset), data, only_new=True)
-        except FileExistsError:
-            # A retried request may find the segment that its first attempt wrote.
-            if self._storage.files.read(_segment(self._offset)) != data:
-                raise
+    def _send(self, lines: list[bytes]) -> None:
+        if lines and not self._failure:
+            data = b"".join(lines)
+            self._storage.files.create(_segment(self._offset), data)
+            self._storage.copy_locally(self._offset, data)
+            self._offset += len(data)
+            with self._changed:
+                del self._pending[: len(lines)]
+                self._changed.notify_all()

@@ -7,15 +7,14 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pydantic_core import from_json
 
-from schuss.orchestrator.errors import InputError, SchussError
+from schuss.orchestrator.errors import DamagedJournal, InputError, SchussError
 from schuss.orchestrator.model.trial import Record
 
-FORMAT = 2
-_READABLE_FORMATS = (1, 2)  # format 2 only adds events and fields
+FORMAT = 2  # which only adds events and fields to format 1
 _SYNC_SECONDS = 0.05  # between two fsyncs, since waking their thread for every record slows the driver
 
 
@@ -32,11 +31,32 @@ def decode(line: bytes) -> Any:
         return json.loads(line)
 
 
+def check_format(first_record: Record, name: str) -> None:
+    """Raise InputError if a journal's first record says that a later Schuss wrote it."""
+    if isinstance(found := first_record.get("format"), int) and found > FORMAT:
+        raise InputError(
+            f"{name} has format {found}, and this Schuss reads up to format {FORMAT}; upgrade Schuss"
+        )
+
+
+class Gap(NamedTuple):
+    """Marks a place where a part of a stored journal is missing."""
+
+    description: str
+    is_filled: bool = False  # whether a copy of the missing part follows
+
+
 class Writer(Protocol):
     """Appends records to a journal, on disk or in a bucket."""
 
     def append(self, records: Iterable[Record]) -> None:
         """Append records. Raises SchussError if the storage cannot be written."""
+
+    def count_pending(self) -> int:
+        """Return how many of the latest records a kill would lose. Raises SchussError if they are lost."""
+
+    def flush(self, seconds: float) -> None:
+        """Wait until no record is pending. After `seconds`, give them up and raise SchussError."""
 
     def close(self) -> None:
         """Flush the records, and release the journal."""
@@ -45,8 +65,8 @@ class Writer(Protocol):
 class JournalReader:
     """Reads a journal incrementally, also while another process appends to it."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self.path, self.name = path, name or str(path)
         self.offset = 0
         self._lines = 0
 
@@ -66,14 +86,11 @@ class JournalReader:
                 except ValueError:
                     if not file.peek(1):  # a power cut can leave garbage at the end
                         return
-                    raise InputError(
-                        f"{self.path}:{self._lines + 1}: this record is damaged; repair or remove the line"
+                    raise DamagedJournal(
+                        f"{self.name}:{self._lines + 1}: this record is damaged (it is not JSON)"
                     ) from None
-                if not self._lines and record.get("format") not in _READABLE_FORMATS:
-                    raise InputError(
-                        f"{self.path} has format {record.get('format')}, and this Schuss reads up to format "
-                        f"{FORMAT}; upgrade Schuss"
-                    )
+                if not self._lines and isinstance(record, dict):
+                    check_format(record, self.name)
                 self.offset += len(line)
                 self._lines += 1
                 yield record
@@ -112,6 +129,13 @@ class JournalWriter:
             raise disk_error(self._failure, self._path)
         self._size += written
         self._unsynced.set()
+
+    def count_pending(self) -> int:
+        """Return 0, since a record is with the operating system once it is appended."""
+        return 0
+
+    def flush(self, seconds: float) -> None:
+        """Do nothing, since no record is ever pending."""
 
     def close(self) -> None:
         """Flush the records to the disk, and close the file."""

@@ -1,8 +1,12 @@
 """Locates a study in its storage folder, locks it, and records its events."""
 
+import math
+import os
+import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -16,6 +20,7 @@ from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.storage.files import Files, LocalFiles
 from schuss.orchestrator.storage.journal import (
     FORMAT,
+    Gap,
     JournalReader,
     JournalWriter,
     Record,
@@ -28,6 +33,7 @@ if TYPE_CHECKING:  # a cluster's helper job imports this module, and has only th
 
 PERSISTENT_ROOT = Path("~/.schuss")
 _OWNERS = "owners"
+_INTERRUPT_SECONDS = 10.0
 
 
 class NoSuchStudy(InputError):
@@ -42,24 +48,52 @@ def resolve_folder(location: str, study_folder: Path) -> Path:
 
 
 class Recorder:
-    """Writes each event to the journal, and then applies it to `history`."""
+    """Writes each event to the journal, and then applies it to `history`.
+
+    While trials run, no method waits for a bucket. Whatever must not happen before a record is durable is
+    given to `when_durable`.
+    """
 
     def __init__(self, storage: "Storage") -> None:
-        from schuss.orchestrator.model.history import History
+        from schuss.orchestrator.model.records import replay
 
         self.storage, reader = storage, storage.reader()
-        self.history = History()
-        for record in reader.read():
-            self.history.apply(record)
+        self.history = replay(reader.read(), reader.name)
         self._writer = storage.open_journal(reader.offset)
+        self._waiting: deque[tuple[int, Callable[[], object]]] = deque()  # each with the revision it needs
         if not self.history.id:
             self.record("study", format=FORMAT, id=uuid.uuid4().hex)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether an action waits for its records to become durable."""
+        return bool(self._waiting)
 
     def record(self, event: str, **fields: Any) -> Trial | None:
         """Record an event at the present time, and return the trial that it changed, if any."""
         record = {"event": event, "time": round(time.time(), 3), **fields}
         self._writer.append([record])
-        return self.history.apply(record)
+        trial = self.history.apply(record)
+        if event in ("study", "run", "stop"):  # no trial runs at these moments
+            self.flush(is_interrupted=fields.get("state") == "interrupted")
+        return trial
+
+    def when_durable(self, action: Callable[[], object]) -> None:
+        """Call `action` once no kill can lose the records so far: now, or in a later `poll` or `flush`."""
+        self._waiting.append((self.history.revision, action))
+        self.poll()
+
+    def poll(self) -> bool:
+        """Call the actions that are due, and return whether any was. Raises if the journal has failed."""
+        durable, count = self.history.revision - self._writer.count_pending(), len(self._waiting)
+        while self._waiting and self._waiting[0][0] <= durable:
+            self._waiting.popleft()[1]()
+        return len(self._waiting) < count
+
+    def flush(self, is_interrupted: bool = False) -> None:
+        """Wait until all records are durable, and call the actions. After an interrupt, wait only briefly."""
+        self._writer.flush(_INTERRUPT_SECONDS if is_interrupted else math.inf)
+        self.poll()
 
     def close(self) -> None:
         """Flush and close the journal."""
@@ -78,10 +112,20 @@ class Storage:
         self.root, self.name = root, name
         self.folder = root / "studies" / name
         self.journal = self.folder / "journal.jsonl"
-        self.address = str(self.folder)
+        self.address, self.journal_name = str(self.folder), str(self.journal)
         self.files: Files = LocalFiles(self.folder)
         self.project: ProjectId | None = None
         self._lock_path = root / "locks" / name
+
+    @property
+    def poll_seconds(self) -> float:
+        """How long to wait between two looks at what other processes have written."""
+        return 1.0
+
+    @property
+    def trouble(self) -> str | None:
+        """Why requests to the storage are being tried again, if that has lasted for a while."""
+        return None
 
     def owners(self) -> list[str]:
         """Return the ids of the project that owns this study. If there are none, any project may use it."""
@@ -112,7 +156,7 @@ class Storage:
 
     def reader(self) -> JournalReader:
         """Return a reader that starts at the journal's first record."""
-        return JournalReader(self.journal)
+        return JournalReader(self.journal, self.journal_name)
 
     def records(self) -> Iterator[Record]:
         """Return an iterator over the journal's records."""
@@ -128,12 +172,30 @@ class Storage:
 
     def read(self, keep_reports: bool = False) -> "History":
         """Return the study's history. With `keep_reports`, each trial keeps its `reports` records."""
-        from schuss.orchestrator.model.history import History
+        from schuss.orchestrator.model.records import replay
 
-        history = History(keep_reports)
-        for record in self.records():
-            history.apply(record)
-        return history
+        return replay(self.records(), self.journal_name, keep_reports)
+
+    def journal_parts(self) -> list[bytes | Gap]:
+        """Return the stored journal as it is, however damaged. The caller must hold the lock."""
+        return [self.journal.read_bytes()]
+
+    def replace_journal(self, data: bytes) -> str:
+        """Replace the journal atomically, under the caller's lock, and return where the old one is kept."""
+        copy, new = (
+            self.folder / f"{self._backup_name('damaged-journal')}.jsonl",
+            self.folder / ".journal.new",
+        )
+        try:
+            shutil.copyfile(self.journal, copy)
+            new.write_bytes(data)
+            for path in (copy, new):
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            new.replace(self.journal)
+        except OSError as error:
+            raise disk_error(error, self.folder) from None
+        return str(copy)
 
     def is_in_use(self) -> bool:
         """Return whether a process holds the study's lock."""
@@ -176,14 +238,16 @@ class Storage:
             raise disk_error(error, self.folder) from None
         try:
             yield recorder
+            recorder.flush()
         finally:
             recorder.close()
 
     def set_aside(self) -> str:
         """Rename the stored study, and return its new name. The caller must hold the lock."""
-        name = self._backup_name()
+        name = self._backup_name(self.name)
         self.folder.rename(self.folder.with_name(name))
         return name
 
-    def _backup_name(self) -> str:
-        return f"{self.name}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    @staticmethod
+    def _backup_name(name: str) -> str:
+        return f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"

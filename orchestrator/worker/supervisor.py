@@ -19,6 +19,7 @@ from schuss.orchestrator.worker.attempt import Attempt, Limits, outcome_of_death
 from schuss.orchestrator.worker.channel import TAIL_BYTES, CommandOutput, trim_log
 from schuss.orchestrator.worker.checkpoints import CheckpointWatcher
 from schuss.orchestrator.worker.outbox import Outbox
+from schuss.orchestrator.worker.receipts import Receipts
 from schuss.orchestrator.worker.reports import ReportLog
 from schuss.orchestrator.worker.saves import SaveOrder, is_log
 from schuss.orchestrator.worker.working_folder import OutputKeeper
@@ -52,7 +53,11 @@ class Supervisor:
             self._rewind,
         )
         self._outbox.note_position(self._reports.count, self._reports.scored)
-        self._recorded = self._reports.count, self._reports.scored
+        self._receipts = Receipts(
+            (self._reports.count, self._reports.scored),
+            attempt.folder.checkpoint_numbers(),
+            attempt.assignment.needs_receipts,
+        )
         self._is_first_batch = True
         self._has_checkpoint = attempt.folder.resumed_from is not None
         self._is_unpublished = False
@@ -72,23 +77,27 @@ class Supervisor:
         """Answer the question of the last batch."""
         self._outbox.answer(value)
 
+    def confirm(self, receipt: str) -> None:
+        """Learn that the batch with this receipt is durable, so that older checkpoints may go."""
+        self._receipts.confirm(receipt)
+
     def collect(self) -> Batch:
         """Wait for news. The controller has recorded the last batch by the time that it asks again."""
-        recorded = self._recorded
+        receipts = self._receipts
+        needed = receipts.needed
         if self._has_checkpoint and not self._is_first_batch:
-            self._folder.thin_checkpoints(recorded, up_to=recorded[0])
+            self._folder.thin_checkpoints(needed, up_to=receipts.latest)
         # A resumed trial's start goes at once: it takes back reports, and with them later checkpoints.
-        batch, self._recorded = self._outbox.take(
-            self._is_first_batch and bool(self._attempt.assignment.recorded)
-        )
+        batch, position = self._outbox.take(self._is_first_batch and bool(self._attempt.assignment.recorded))
         self._is_first_batch, batch.seconds = False, self._limits.seconds
+        batch.receipt = receipts.note_sent(position)
         if batch.outcome:
-            self._choose_checkpoints(batch.outcome, recorded)
+            self._choose_checkpoints(batch.outcome, needed)
             self._folder.publish()
             self._folder.close()
         elif self._is_unpublished:
             self._is_unpublished = False
-            self._folder.thin_checkpoints([*recorded, *self._recorded], up_to=self._recorded[0])
+            self._folder.thin_checkpoints([*needed, *position], up_to=receipts.latest)
             self._folder.publish()
         return batch
 
@@ -333,12 +342,12 @@ class Supervisor:
             outcome.usage["peak_memory_mb"] = round(self._limits.peak_memory / 1e6)
         return outcome
 
-    def _choose_checkpoints(self, outcome: Outcome, recorded: tuple[int, int]) -> None:
+    def _choose_checkpoints(self, outcome: Outcome, needed: list[int]) -> None:
         """Name the checkpoints to keep. The controller drops the others once the end is in the journal."""
         folder, reports = self._folder, self._reports
         if not self._has_checkpoint:
             return
-        folder.thin_checkpoints([*recorded, reports.count, reports.scored], up_to=math.inf)
+        folder.thin_checkpoints([*needed, reports.count, reports.scored], up_to=math.inf)
         scored, last = folder.newest_checkpoint(reports.scored), folder.newest_checkpoint(reports.count)
         outcome.checkpoint = last if scored is None else scored
         if outcome.checkpoint is None:

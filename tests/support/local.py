@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from workspace import Workspace
@@ -14,7 +15,6 @@ from schuss.orchestrator.execution.search import BuiltInSearch
 from schuss.orchestrator.model.messages import Question, Start
 from schuss.orchestrator.review.best import download_trial
 from schuss.orchestrator.storage.files import files_under, trial_key
-from schuss.orchestrator.storage.stored_study import storage_of
 from schuss.orchestrator.worker.folder import MirroredFolder, TrialFolder
 from schuss.orchestrator.worker.slot import Slot
 
@@ -63,18 +63,18 @@ class LocalStudy(Workspace):
                 journal,
                 lambda: BuiltInSearch(study, journal.history),
                 self,
-                storage_of(study).files.remove,
+                lambda key: journal.when_durable(lambda: journal.storage.files.remove(key)),
             )
             try:
                 while assignment := controller.assign(slots=1):
-                    self._attempt(controller, slot, assignment)
+                    self._attempt(controller, slot, assignment, journal)
                 journal.record("stop", state="finished", reason=controller.reason_to_end)
             finally:
                 slot.close()
                 shutil.rmtree(scratch)
         return self.trials()
 
-    def _attempt(self, controller, slot, assignment):
+    def _attempt(self, controller, slot, assignment, journal):
         storage, key = self.storage, trial_key(assignment.number)
         if self.is_mirrored:
             folder = MirroredFolder(slot.folder / key, storage.files, key)
@@ -85,6 +85,8 @@ class LocalStudy(Workspace):
         while assignment.number in controller.active:
             batch = supervisor.collect()
             goes_on = controller.receive(assignment.number, batch)
+            if batch.receipt:
+                journal.when_durable(partial(supervisor.confirm, batch.receipt))
             if batch.question:
                 supervisor.answer(goes_on if batch.question is Question.GO_ON else None)
 

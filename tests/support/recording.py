@@ -9,6 +9,7 @@ from schuss.orchestrator.execution.run_start import resumed
 class Recording:
     def __init__(self, recorder, notices):
         self.record, self.history, self.notices = recorder.record, recorder.history, notices
+        self.flush = recorder.flush
 
     def begin(self, config=None, **fields):
         number = len(self.history.trials)
