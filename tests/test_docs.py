@@ -50,6 +50,8 @@ def test_study_files(text, tmp_path):
     data = YAML(typ="safe").load(text)
     if "space" not in data:  # a few keys to add to a study
         data = YAML(typ="safe").load(BASE) | data
+        if "command" in data:
+            del data["trainable"]
         text = json.dumps(data)
     (tmp_path / "study.yaml").write_text(text)
     assert StudyFile.load(tmp_path / "study.yaml").space.parameters

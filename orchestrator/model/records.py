@@ -13,6 +13,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "prior": {"source": object, "trials": list, "mode": object},
     "run": {"settings": dict, "text": str, "code": dict, "commit": object, "versions": str},
     "stop": {"state": str, "reason": str},
+    "pause": {"seconds": _NUMBER},
     "tracked": {"parent": str, "runs": dict},
     "trial": {"trial": int, "config": dict, "reason": dict},
     "start": {"trial": int, "seconds": _NUMBER, "node": str, "gpus": list},

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, Protocol
 from pydantic_core import from_json
 
 from schuss.orchestrator.errors import DamagedJournal, InputError, SchussError
-from schuss.orchestrator.model.trial import Record
 
 FORMAT = 2  # which only adds events and fields to format 1
 _SYNC_SECONDS = 0.05  # between two fsyncs, since waking their thread for every record slows the driver
+
+Record = dict[str, Any]  # not imported from the model, whose packages a cluster's helper job lacks
 
 
 def encode(record: Record) -> bytes:

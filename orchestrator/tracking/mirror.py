@@ -19,7 +19,7 @@ from schuss.orchestrator.storage.storage import Storage
 from schuss.orchestrator.tracking import artifacts, entries, mlflow_internals
 from schuss.orchestrator.tracking.entries import search_runs
 from schuss.orchestrator.tracking.overview import Overview
-from schuss.orchestrator.tracking.retries import patient_client
+from schuss.orchestrator.tracking.retries import with_retries
 from schuss.orchestrator.tracking.runs import NUMBER_TAG, StudyRun, TrialRun
 from schuss.orchestrator.tracking.target import Target, artifact_root
 from schuss.orchestrator.tracking.uploads import REFUSED_TAG
@@ -36,7 +36,7 @@ def connect(target: Target) -> tuple[MlflowClient, str]:
         mlflow_internals.follow_move(target.store)
         mlflow_internals.reduce_fsyncs()
     mlflow.set_tracking_uri(target.uri)
-    client = patient_client(target.uri)
+    client = with_retries(mlflow_internals.open_client(target.uri))
     experiment = client.get_experiment_by_name(target.experiment)
     if experiment is None:
         location = str(artifact_root(target.store)) if target.store else None

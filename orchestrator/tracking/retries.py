@@ -32,9 +32,8 @@ _REPEATABLE = (
 _CREATING = ("create_experiment", "create_run")
 
 
-def patient_client(uri: str) -> MlflowClient:
-    """Return a client that repeats requests, as far as that cannot do anything twice."""
-    client = MlflowClient(uri)
+def with_retries(client: MlflowClient) -> MlflowClient:
+    """Make a client repeat requests, as far as that cannot do anything twice, and return it."""
     for name in (*_REPEATABLE, *_CREATING):
         setattr(client, name, _retrying(getattr(client, name), name in _REPEATABLE))
     return client
