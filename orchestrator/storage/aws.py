@@ -87,7 +87,7 @@ class AwsLogin:
 
         with suppress(BotoCoreError):
             with with_variables(self._variables()):
-                client = self._client(self._place["region"], self._place["endpoint"])
+                client = self._client(self._place["region"], self._place.get("endpoint"))
             try:
                 response = client.head_bucket(Bucket=self._bucket)
             except ClientError as error:  # a refusal names the region too
@@ -136,7 +136,10 @@ class AwsLogin:
 
     def _locate(self, region: str) -> dict[str, str]:
         own = None if os.environ.get("AWS_ENDPOINT_URL") else os.environ.get("AWS_ENDPOINT")  # obstore's name
-        return {"region": region, "endpoint": self._client(region, own or None).meta.endpoint_url}
+        endpoint = self._client(region, own or None).meta.endpoint_url
+        # obstore builds the usual address itself, in the style that its own variables ask for.
+        is_usual = endpoint in ("https://s3.amazonaws.com", f"https://s3.{region}.amazonaws.com")
+        return {"region": region} | ({} if is_usual else {"endpoint": endpoint})
 
     def _client(self, region: str, endpoint: str | None) -> Any:
         from botocore import UNSIGNED

@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import re
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -96,10 +97,15 @@ class BucketFiles(Files):
         self._login = AwsLogin(parts.netloc, self._variables) if parts.scheme == "s3" else None
         self._stores: dict[tuple[float, bool], tuple[dict[str, str], Any]] = {}  # each with its settings
         self.patience = SHORT_PATIENCE_SECONDS
-        self.trouble: str | None = None  # why requests have been failing for a while
+        self._troubles: dict[int, str] = {}  # by thread, since one kind of request may fail alone
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stores": {}}
+        return vars(self) | {"_stores": {}, "_troubles": {}}
+
+    @property
+    def trouble(self) -> str | None:
+        """Why a request has been failing for a while, if one has."""
+        return next(iter(list(self._troubles.values())), None)
 
     def names(self, folder: str) -> list[str]:
         """Return the relative paths of all files under a folder."""
@@ -207,7 +213,7 @@ class BucketFiles(Files):
                 break
             except FileNotFoundError as error:
                 if not (fault := _Fault(error)).may_pass:
-                    self.trouble = None
+                    self._troubles.pop(threading.get_ident(), None)
                     raise FileNotFoundError(errno.ENOENT, fault.cause) from None
             except (BaseError, ValueError, CredentialsUnavailable) as error:
                 fault = _Fault(error)
@@ -220,14 +226,14 @@ class BucketFiles(Files):
             if not fault.may_pass or now - failing_since >= self.patience:
                 raise OSError(errno.EIO, fault.cause)
             if now - failing_since >= _TROUBLE_SECONDS:
-                self.trouble = fault.cause
+                self._troubles[threading.get_ident()] = fault.cause
             if now - began >= timeout:  # the line may be slow, and not stalled
                 timeout = min(2 * timeout, longest)
             time.sleep(
                 min(0.1 * 2 ** min(failures, 10), _MAX_BACKOFF_SECONDS)
                 * random.SystemRandom().uniform(0.5, 1)
             )
-        self.trouble = None
+        self._troubles.pop(threading.get_ident(), None)
         return result
 
     def _store(self, timeout: float, has_parts: bool) -> Any:

@@ -345,3 +345,11 @@ def test_missing_credentials_are_named(folder, profile):
     profile("")
     with pytest.raises(InputError, match="no AWS credentials were found"):
         folder.history()
+
+
+def test_a_session_token_is_sent(folder, proxy, monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "for-an-hour")
+    proxy.decide = lambda _: Reply.s3(403, "ExpiredToken")
+    with pytest.raises(InputError, match="HTTP 403 ExpiredToken"):
+        folder.history()
+    assert [request.headers["x-amz-security-token"] for request in proxy.requests] == ["for-an-hour"]

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from fault_proxy import FaultProxy, Reply
@@ -204,7 +205,7 @@ def test_a_moved_or_copied_folder_keeps_its_artifacts(tmp_path, empty_store, tra
     old = Workspace(tmp_path / "old é").write("def fit(config): pass")
     with recording(old.study) as run:
         run.trial([1.0])
-        copy(old, run)
+    old.schuss("sync")
     transfer(old.folder, tmp_path / "new é")
     before = sorted(old.folder.rglob("*"))
     new = Workspace(tmp_path / "new é")
@@ -213,10 +214,8 @@ def test_a_moved_or_copied_folder_keeps_its_artifacts(tmp_path, empty_store, tra
         copy(new, run)
     assert sorted(old.folder.rglob("*")) == before
     shutil.rmtree(old.folder, ignore_errors=True)
-    for each in new.runs()[1]:
-        assert [file.path for file in new.client().list_artifacts(each.info.run_id, "schuss")] == [
-            "schuss/config.json"
-        ]
+    configs = [Path(each.info.artifact_uri, "schuss/config.json") for each in new.runs()[1]]
+    assert [path.is_file() for path in configs] == [True, True]
 
 
 def test_what_a_server_refuses_is_set_aside_and_sent_once_it_is_taken(tmp_path, empty_store):
