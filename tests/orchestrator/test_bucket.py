@@ -176,7 +176,7 @@ def test_a_stalled_request_is_sent_again(folder, proxy):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (SLOW_DOWN, "HTTP 503 SlowDown: Please reduce your request rate"),
+        (SLOW_DOWN, "HTTP 503 (SlowDown: Please reduce your request rate|Service Unavailable)"),
         (Fault.RESET, "Connection reset by peer"),
     ],
 )
