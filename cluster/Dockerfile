@@ -7,9 +7,9 @@
 ARG PYTHON=3.12
 
 FROM python:${PYTHON}-slim AS base
-# KubeRay's probes call wget.
+# KubeRay's probes call wget. torch.compile builds its kernels with a C++ compiler.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends git wget \
+    && apt-get install --yes --no-install-recommends g++ git wget \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 --gid 100 ray
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true

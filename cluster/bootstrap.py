@@ -13,12 +13,14 @@ import platform
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 CONFIG_FILE = "job.json"
 WORKING_DIR = "${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}"  # pip expands it to the job's folder on each node
@@ -62,6 +64,23 @@ def is_installed(requirement: Requirement) -> bool:
     )
 
 
+def torch_pin(requirements: str) -> list[str]:
+    """Return the line that holds pip to this machine's torch, unless the study itself asks for another.
+
+    That torch suits the cluster's driver, and one that a package brought along would hide it.
+    """
+    try:
+        version = Version(metadata.version("torch"))
+    except metadata.PackageNotFoundError:
+        return []
+    for line in requirements.splitlines():
+        with suppress(InvalidRequirement):  # an option or a path
+            need = Requirement(line.partition(" #")[0].strip())
+            if need.name.lower() == "torch" and (need.url or not is_installed(need)):
+                return []
+    return [f"torch=={version.public}"]  # which a worker's build for another device meets too
+
+
 def main(folder: Path) -> NoReturn:
     """Run the module that the config in `folder` names, after installing what it needs."""
     job = read_job_config(folder)
@@ -73,7 +92,8 @@ def main(folder: Path) -> NoReturn:
         wanted = [*missing, *["the study's requirements"] * job["has_requirements"]]
         print(f"Installing {', '.join(wanted)}.", flush=True)
         requirements = Path(WORKING_DIR, folder, job["requirements_file"])
-        sys.exit(_run_installed(requirements, arguments, job["uses_workers"]))
+        pin = torch_pin((folder / job["requirements_file"]).read_text("utf-8"))
+        sys.exit(_run_installed([f"-r {requirements}", *pin], arguments, job["uses_workers"]))
     os.execv(sys.executable, [sys.executable, *arguments])
 
 
@@ -85,13 +105,13 @@ class _RuntimeEnvHolder:
         return sys.executable, os.environ["PATH"]
 
 
-def _run_installed(requirements: Path, arguments: list[str], on_all_nodes: bool) -> int:
+def _run_installed(requirements: list[str], arguments: list[str], on_all_nodes: bool) -> int:
     """Have Ray install the requirements, run Python with them, and return its exit status."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     settings = {"setup_timeout_seconds": _INSTALL_SECONDS, "eager_install": on_all_nodes}
-    runtime_env = {"pip": [f"-r {requirements}"], "config": settings}
+    runtime_env = {"pip": requirements, "config": settings}
     # Without the second, Ray refuses a key that the job's own runtime environment has too.
     os.environ.update({RUNTIME_ENV: json.dumps(runtime_env), "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"})
     ray.init(runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR)
@@ -101,7 +121,11 @@ def _run_installed(requirements: Path, arguments: list[str], on_all_nodes: bool)
         python, path = ray.get(holder.python_and_path.remote())
     except ray.exceptions.RayError as error:
         lines = dict.fromkeys(line.strip() for line in str(error).splitlines() if "ERROR:" in line)
-        _fail("the requirements could not be installed:\n" + ("\n".join(lines) or str(error)))
+        notes = [
+            f"The cluster's {pin} is kept. To replace it, list another torch directly under `requirements`."
+            for pin in requirements[1:]
+        ]
+        _fail("\n".join(["the requirements could not be installed:", *(lines or [str(error)]), *notes]))
     # Ray sends a stop to the child too, and the job's exit status is the child's.
     signal.signal(signal.SIGTERM, lambda *_: None)
     return subprocess.call([python, *arguments], env={**os.environ, "PATH": path})

@@ -302,6 +302,13 @@ def _final_status(status: Manifest) -> JobStatus:
     if phase != "Failed":
         has_finished = status.get("jobStatus") == "SUCCEEDED"
         return JobStatus("has finished", 0) if has_finished else JobStatus("was stopped", INTERRUPTED)
+    if status.get("reason") == "JobStatusCheckTimeoutExceeded":
+        problem = (
+            "The head stopped answering, most likely because its node is gone, and KubeRay does not restart "
+            "a job after that. The stored study is intact. Run `schuss k8s launch` again, without --fresh, "
+            "and it resumes."
+        )
+        return JobStatus("has lost its head", 1, (problem, message))
     if code := re.search(r"failed with exit code (-?\d+)", message):  # the status has no field for the code
         return failed_status(int(code[1]))
     return JobStatus("has failed", 1, (f"{status.get('reason')}: {message}",))

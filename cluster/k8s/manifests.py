@@ -32,6 +32,30 @@ _CODE, _PRIVATE = "/mnt/schuss-code", "/mnt/schuss-private"
 _RAY_GROUP = 100  # the group of the user in Ray's images, who must be able to write to the volume
 # KubeRay deletes a suspended cluster without signalling the job. After `ray job stop` it would not retry.
 _STOP_DRIVER = f'pid=$(cat {PID_FILE}) && kill "$pid" && while kill -0 "$pid"; do sleep 1; done; true'
+# KubeRay does not retry a job whose head has been silent for 300 s, but does retry one whose submitter has
+# failed. So each of the submitter's three pods gives up after a minute without the head, and leaves a node
+# that is gone sooner than Kubernetes' own 300 s.
+_ASK_HEAD = (
+    "import http.client, os; "
+    "head = http.client.HTTPConnection(os.environ['RAY_DASHBOARD_ADDRESS'], timeout=8); "
+    "head.request('GET', '/api/gcs_healthz'); head.getresponse()"
+)
+_HEAD_PROBE = {
+    "exec": {"command": ["python", "-c", _ASK_HEAD]},
+    "periodSeconds": 10,
+    "timeoutSeconds": 10,
+    "failureThreshold": 6,
+    "terminationGracePeriodSeconds": 1,  # its shell ignores SIGTERM
+}
+_LOST_NODE_TOLERATIONS = [
+    {
+        "key": f"node.kubernetes.io/{state}",
+        "operator": "Exists",
+        "effect": "NoExecute",
+        "tolerationSeconds": 30,
+    }
+    for state in ("not-ready", "unreachable")
+]
 _MERGE_KEYS = ("mountPath", "name")  # the path comes first, since one volume may be mounted twice
 
 _MIB = 2**20
@@ -113,7 +137,8 @@ class ManifestBuilder:
         }
         if options.autoscale:
             cluster |= {"enableInTreeAutoscaling": True, "autoscalerOptions": {"version": "v2"}}
-        submitter = {"spec": {"containers": [_container(cpu="500m", memory="1Gi")]}}
+        container = _container(cpu="500m", memory="1Gi") | {"livenessProbe": _HEAD_PROBE}
+        submitter = {"spec": {"containers": [container], "tolerations": _LOST_NODE_TOLERATIONS}}
         labels = self._labels | ({QUEUE: options.queue} if options.queue else {})
         annotations = {STORAGE: self.job.storage, HELPER_VERSION: self.job.helper_version}
         if self.owners:

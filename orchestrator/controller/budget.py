@@ -1,14 +1,56 @@
 """What a study still has to run, as far as its history can tell."""
 
 import math
+from collections.abc import Callable
 
 from schuss.orchestrator.model.history import History
+from schuss.orchestrator.model.messages import TimeLeft
 from schuss.orchestrator.model.settings import Settings
 from schuss.orchestrator.model.trial import Trial
 
 OUT_OF_TIME = "the time budget is spent"
 MOST_RECHECKS = 3
 _TRIALS_PER_SLOT = 4  # a model learns nothing from trials that all start at once
+
+
+class TimeBudget:
+    """Counts the study's `time` down through one run. It stands still while the driver is suspended.
+
+    Args:
+        history: The study so far.
+        clock: Returns the Unix time.
+        paused: Returns for how many seconds the driver has been suspended in all.
+    """
+
+    def __init__(self, history: History, clock: Callable[[], float], paused: Callable[[], float]) -> None:
+        self._history, self._clock, self._paused = history, clock, paused
+        self._deadline: float | None = None  # on a clock without the pauses
+        self._taken = paused()
+
+    @property
+    def seconds_left(self) -> float:
+        """What is left of the budget. It is negative once that is overdrawn."""
+        if self._deadline is None:
+            return (self._history.settings.time or math.inf) - self._history.running_seconds
+        return self._deadline - self._now()
+
+    def start(self, seconds_ago: float) -> None:
+        """Start the countdown, unless it is running."""
+        if self._deadline is None:
+            self._deadline = self._now() - seconds_ago + self.seconds_left
+
+    def time_left(self) -> TimeLeft:
+        """Return what is left, in the form that a worker needs."""
+        left = self.seconds_left
+        return TimeLeft(left, math.inf if self._deadline is None else self._clock() + left)
+
+    def take_pause(self) -> float:
+        """Return for how long the driver has been suspended since the last call."""
+        before, self._taken = self._taken, self._paused()
+        return self._taken - before
+
+    def _now(self) -> float:
+        return self._clock() - self._paused()
 
 
 def most_parallel(settings: Settings) -> float:

@@ -1,6 +1,5 @@
 """Decides what runs, stops, is retried and is kept, and records each decision in the journal."""
 
-import math
 import re
 import time
 from collections import Counter, deque
@@ -11,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from schuss.orchestrator.controller import budget
+from schuss.orchestrator.controller.retries import RetryPolicy
 from schuss.orchestrator.errors import InputError, SchussError
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.messages import Assignment, Batch, Outcome, Report, TimeLeft
@@ -92,6 +92,7 @@ class Controller:
         listener: Hears what the user should be told.
         remove: Removes a folder of the study's storage, by its key.
         clock: Returns the Unix time.
+        paused: Returns for how many seconds the driver has been suspended in all.
     """
 
     def __init__(
@@ -102,9 +103,10 @@ class Controller:
         listener: Listener,
         remove: Callable[[str], object],
         clock: Callable[[], float] = time.time,
+        paused: Callable[[], float] = lambda: 0.0,
     ) -> None:
         self._study, self._settings, self._journal = study, study.settings, journal
-        self._make_search, self._listener, self._remove, self._clock = make_search, listener, remove, clock
+        self._make_search, self._listener, self._remove = make_search, listener, remove
         self._history = history = journal.history
         self._search = make_search()
         self.active: set[int] = set()  # the trials that have been assigned
@@ -113,7 +115,8 @@ class Controller:
         self._added: dict[str, dict[str, Any]] = {}
         self._rechecks = deque(budget.to_recheck(history))
         self._confirmations: deque[Trial] | None = None
-        self._deadline: float | None = None
+        self.time = budget.TimeBudget(history, clock, paused)
+        self.retries = RetryPolicy(study.settings.retries)
         self._kept = worth_keeping(history, history.ranked())
         current = [trial for trial in history.trials.values() if not trial.is_outdated]
         completed = [trial for trial in current if trial.state == "completed"]
@@ -127,7 +130,7 @@ class Controller:
     @property
     def is_out_of_time(self) -> bool:
         """Whether the study's `time` is spent."""
-        return self._seconds_left <= 0
+        return self.time.seconds_left <= 0
 
     @property
     def reason_to_end(self) -> str | None:
@@ -160,11 +163,11 @@ class Controller:
         """Record a trial's news, and return whether it should go on. Raises SchussError to end the study."""
         if number not in self.active:  # its worker died after the last batch
             return False
+        self.record_pause()
         trial, seconds = self._history.trials[number], round(batch.seconds, 3)
         if batch.start:
             self.started.add(number)
-            if self._deadline is None:  # only now, since workers can take minutes to come
-                self._deadline = self._clock() - batch.seconds + self._seconds_left
+            self.time.start(batch.seconds)  # only now, since workers can take minutes to come
             self._rewind(trial, "start", seconds=seconds, **vars(batch.start))
         if batch.rewind is not None:
             self._rewind(trial, "rewind", reports=batch.rewind)
@@ -175,11 +178,10 @@ class Controller:
             self._conclude(trial, batch.outcome, seconds)
         return goes_on
 
-    @property
-    def _seconds_left(self) -> float:
-        if self._deadline is not None:
-            return self._deadline - self._clock()
-        return (self._settings.time or math.inf) - self._history.running_seconds
+    def record_pause(self) -> None:
+        """Record that the driver was suspended, if it was, so that a later run does not count that time."""
+        if seconds := self.time.take_pause():
+            self._journal.record("pause", seconds=round(seconds, 3))
 
     def _take_recheck(self) -> Trial | None:
         if not self._rechecks or self.is_out_of_time or budget.reason_for_no_new_trial(self._history):
@@ -234,7 +236,6 @@ class Controller:
     def _assignment(self, trial: Trial, slots: int) -> Assignment:
         settings, seed = self._settings, _seed_of(*trial.seed_key)
         is_new = trial.is_outdated or not trial.attempts
-        time_left = TimeLeft(self._seconds_left, math.inf if self._deadline is None else self._deadline)
         return Assignment(
             number=trial.number,
             config=self._study.restore(trial.config),
@@ -245,7 +246,7 @@ class Controller:
             max_progress=self._study.max_progress(trial.config),
             milestones=self._search.milestones(trial) if trial.confirms is trial.rechecks is None else (),
             source=self._source,
-            time_left=time_left if trial.confirms is None else TimeLeft(),
+            time_left=self.time.time_left() if trial.confirms is None else TimeLeft(),
             batch_seconds=max(1.0, slots / _BATCHES_A_SECOND),
         )
 
@@ -277,11 +278,13 @@ class Controller:
 
     def _conclude(self, trial: Trial, outcome: Outcome, seconds: float) -> None:
         self._raise_if_fatal(trial, outcome)
-        if outcome.cause in ("lost", "memory") and trial.lost_attempts < self._settings.retries:
-            self._journal.record("lost", trial=trial.number, error=outcome.error)
+        if self.retries.runs_again(trial, outcome):
+            self._journal.record("lost", trial=trial.number, cause=outcome.cause, error=outcome.error)
             self._listener.notice(f"Trial {trial.number} runs again: {outcome.error}.")
             self._waiting.append(trial)
             return
+        if outcome.cause == "gpu":  # like a node's death, it says nothing about the trial's parameters
+            outcome.cause = "lost"
         original = None if trial.rechecks is None else self._history.trials[trial.rechecks]
         was_outdated = original is not None and original.is_outdated
         details = {name: value for name in _END_FIELDS if (value := getattr(outcome, name)) not in (None, {})}
@@ -350,7 +353,7 @@ class Controller:
         """
         if outcome.cause == "import" and not self._has_values:
             raise InputError(f"{self._settings.trainable} cannot be loaded: {outcome.error}")
-        if outcome.cause == "disk":
+        if outcome.cause == "disk" and not outcome.node:
             raise SchussError(f"{outcome.error}. The journal is intact, and the same command goes on.")
         if outcome.cause == "shared file":
             raise SchussError(

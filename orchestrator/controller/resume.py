@@ -144,7 +144,7 @@ def _explain_versions(history: History, changed: list[str]) -> str | None:
 
 
 def _trials_to_repeat(history: History, settings: Settings, is_edited: bool) -> list[Trial]:
-    """Return the failed trials if their fault may be mended, and those that never had their turn."""
+    """Return the failed trials if their fault may be mended or was a node's, and those that had no turn."""
     if not history.trials:
         return []
     has_remedy = any(getattr(history.settings, key) != getattr(settings, key) for key in _REMEDIES)
@@ -153,6 +153,6 @@ def _trials_to_repeat(history: History, settings: Settings, is_edited: bool) -> 
     return [
         trial
         for trial in history.trials.values()
-        if (trial.state == "failed" and may_be_mended)
+        if (trial.state == "failed" and (may_be_mended or trial.end.get("cause") == "lost"))
         or (trial.end.get("cause") == "time budget" and trial.value is None and has_time)
     ]

@@ -1,17 +1,21 @@
 """Counts how many trials the cluster can run at a time, as its nodes come and go."""
 
 import math
+import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import ray
 
 from schuss.orchestrator.controller.budget import most_parallel
 from schuss.orchestrator.errors import InputError
-from schuss.orchestrator.execution.tune_internals import autoscaler_node_types
+from schuss.orchestrator.execution.tune_internals import AutoscalerReport, autoscaler_report
 from schuss.orchestrator.model.settings import Resources, Settings
 
 _REFRESH_SECONDS = 2.0
+_POLL_SECONDS = 0.2
+_AUTOSCALER_SECONDS = 15.0  # three of its rounds
+_MOST_BAD_NODES = 5  # with no good one; further new nodes would have the same fault
 
 
 def bundle_of(resources: Resources) -> dict[str, float]:
@@ -33,19 +37,32 @@ def workers_that_fit(bundle: Mapping[str, float], node: Mapping[str, float]) -> 
     return min(count(name, amount) for name, amount in bundle.items())
 
 
-class Capacity:
-    """Tracks how many of a study's trials fit on the connected cluster, now and once it has scaled up."""
+def selector_avoiding(nodes: Collection[str]) -> dict[str, str] | None:
+    """Return the label selector that keeps a worker off the nodes with these ids, if there are any."""
+    return {"ray.io/node-id": f"!in({','.join(sorted(nodes))})"} if nodes else None
 
-    def __init__(self, settings: Settings) -> None:
+
+class Capacity:
+    """Tracks how many of a study's trials the connected cluster can run, and whether it can grow.
+
+    Args:
+        settings: The study's settings.
+        is_embedded: Whether this is the study's own Ray, which never grows.
+    """
+
+    def __init__(self, settings: Settings, is_embedded: bool = False) -> None:
         self._settings, self._bundle = settings, bundle_of(settings.resources)
+        self._autoscaler = AutoscalerReport(may_add_nodes=False) if is_embedded else None
+        self._avoided: frozenset[str] = frozenset()
+        self._has_grown, self.slots = False, sys.maxsize
         self._refresh()
 
     def check(self) -> None:
-        """Raise if no node can fit a trial, since Tune would wait for one forever."""
-        if self.slots or self._scaled_slots:
+        """Raise if no node fits a trial and none can be added, since Tune would wait for one forever."""
+        self._wait_until(lambda: bool(self.slots or self._autoscaler))  # a new cluster has yet to report
+        if self.slots or (self._can_grow and not self._is_trial_refused()):
             return
-        nodes = [*self._nodes, *(node for node, _ in autoscaler_node_types())]
-        largest = {name: max(node.get(name, 0) for node in nodes) for name in self._bundle}
+        largest = {name: max(node.get(name, 0) for node in self._nodes) for name in self._bundle}
         workers = self._settings.resources.workers
         fit = sum(workers_that_fit(self._bundle, node) for node in self._nodes)
         if fit:
@@ -54,6 +71,7 @@ class Capacity:
             problem = f"the most that a node has is {_describe_bundle(largest)}"
         else:
             problem = "no one node has all of that"
+        problem += ", and the autoscaler cannot add what is missing" * self._can_grow
         each = f"{workers} workers, each with " if workers > 1 else ""
         raise InputError(f"resources: a trial needs {each}{_describe_bundle(self._bundle)}, but {problem}")
 
@@ -61,32 +79,77 @@ class Capacity:
         """Return, in words, how many trials run at a time."""
         wanted = self._settings.parallel or 0
         count = f"{self.limit} trial{'s' * (self.limit > 1)} at a time"
-        return (
-            f"{count}, since the {wanted} of `parallel` do not fit"
-            if wanted > max(self.slots, self._scaled_slots)
-            else count
-        )
+        if self._can_grow:
+            return f"{f'up to {wanted}' if wanted else 'as many'} trials at a time, as the cluster allows"
+        return f"{count}, since the {wanted} of `parallel` do not fit" if wanted > self.slots else count
+
+    def avoid(self, nodes: frozenset[str]) -> None:
+        """Leave these nodes out."""
+        self._avoided = nodes
+        self._refresh()
+
+    @property
+    def has_only_bad_nodes(self) -> bool:
+        """Whether no trial can be placed for the nodes that are left out, and no better one is to come."""
+        may_grow = self._can_grow and not self._is_refused and len(self._avoided) < _MOST_BAD_NODES
+        return bool(self._avoided) and not self.slots and not may_grow
 
     @property
     def limit(self) -> int:
         """The number of trials to keep active. Those that do not fit wait, so an autoscaler adds nodes."""
         if time.monotonic() > self._next_refresh:
             self._refresh()
-        wanted = self._settings.parallel or 2 * self.slots + 1
-        return int(
-            max(1, min(most_parallel(self._settings), max(self.slots, min(wanted, self._scaled_slots))))
-        )
+        if not self._can_grow:
+            wanted = self.slots
+        elif self._is_refused or not self._has_grown:
+            # Trials that wait in vain are chosen from old knowledge. One is enough to show if there is room.
+            wanted = self.slots + 1
+        else:
+            wanted = self._settings.parallel or 2 * self.slots + 1
+        return int(max(1, min(most_parallel(self._settings), wanted)))
+
+    @property
+    def _can_grow(self) -> bool:
+        return bool(self._autoscaler and self._autoscaler.may_add_nodes)
+
+    @property
+    def _bundles(self) -> list[dict[str, float]]:
+        return [self._bundle] * self._settings.resources.workers
+
+    @property
+    def _is_refused(self) -> bool:
+        return bool(self._autoscaler and self._bundles in self._autoscaler.refused)
+
+    def _is_trial_refused(self) -> bool:
+        """Ask for one trial's resources, since an autoscaler judges only the requests that are waiting."""
+        if not (self._autoscaler and self._autoscaler.gives_verdicts):
+            return False
+        group = ray.util.placement_group(self._bundles)
+        try:
+            self._wait_until(
+                lambda: bool(
+                    self.slots or self._is_refused or (self._autoscaler and self._autoscaler.is_adding)
+                )
+            )
+        finally:
+            ray.util.remove_placement_group(group)
+        return self._is_refused and not self.slots
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _AUTOSCALER_SECONDS
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            self._refresh()
 
     def _refresh(self) -> None:
-        self._nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self.slots = int(self._trials_that_fit((node, 1) for node in self._nodes))
-        self._scaled_slots = self._trials_that_fit(autoscaler_node_types())
+        usable = (node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in self._avoided)
+        self._nodes = [node["Resources"] for node in usable]
+        workers = sum(workers_that_fit(self._bundle, node) for node in self._nodes)
+        before, self.slots = self.slots, workers // self._settings.resources.workers
+        if self._autoscaler is None or self._can_grow:
+            self._autoscaler = autoscaler_report() or self._autoscaler
+        self._has_grown |= self.slots > before or bool(self._autoscaler and self._autoscaler.is_adding)
         self._next_refresh = time.monotonic() + _REFRESH_SECONDS
-
-    def _trials_that_fit(self, nodes: Iterable[tuple[Mapping[str, float], float]]) -> float:
-        fits = [(workers_that_fit(self._bundle, node), count) for node, count in nodes]
-        workers = sum(fit * count for fit, count in fits if fit)
-        return workers if workers == math.inf else workers // self._settings.resources.workers
 
 
 def _describe_bundle(bundle: Mapping[str, float]) -> str:

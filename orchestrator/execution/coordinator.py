@@ -15,6 +15,7 @@ from schuss.orchestrator.execution.custom_search import CustomSearch
 from schuss.orchestrator.execution.progress import Progress
 from schuss.orchestrator.execution.search import BuiltInSearch
 from schuss.orchestrator.model.messages import Assignment, Batch, Outcome, Question
+from schuss.orchestrator.model.pauses import pause_meter
 from schuss.orchestrator.storage import added_configs
 from schuss.orchestrator.storage.storage import Recorder
 from schuss.orchestrator.study.study_file import StudyFile
@@ -30,6 +31,13 @@ class Slots(Protocol):
     @property
     def limit(self) -> int:
         """The number of trials to keep active."""
+
+    @property
+    def has_only_bad_nodes(self) -> bool:
+        """Whether no trial can be placed for the nodes that are left out."""
+
+    def avoid(self, nodes: frozenset[str]) -> None:
+        """Leave these nodes out."""
 
 
 class OutOfTime(SchussError):
@@ -53,7 +61,9 @@ class Coordinator:
             make_search=lambda: search(study, recorder.history),
             listener=progress,
             remove=lambda key: self._remover.submit(self._files.remove, key),
+            paused=pause_meter(time.time).paused_seconds,
         )
+        self.avoided_nodes: frozenset[str] = frozenset()
         self.controller.add(added_configs.read_new(self._files, recorder.history.added))
         self._reading: Future[dict[str, Any]] | None = None
         self._next_reading = 0.0
@@ -79,6 +89,10 @@ class Coordinator:
                 answer(goes_on)
             elif batch.question is Question.RUN_ID:
                 self._tracker.when_tracked(number, answer)
+            elif batch.question is Question.TIME_LEFT:
+                answer(self.controller.time.seconds_left)
+            if batch.outcome:
+                self._avoid_bad_nodes()
 
     def lose(self, number: int, reason: str, is_memory: bool = False) -> None:
         """Record that a worker is gone.
@@ -92,7 +106,9 @@ class Coordinator:
         """Do what depends on time. Tune calls this at least ten times a second."""
         controller = self.controller
         with self._halting():
+            controller.record_pause()
             self._tracker.poll()
+            self._raise_without_good_node()
         self._look_for_added()
         if controller.started:
             self._idle_since = time.monotonic()
@@ -116,6 +132,19 @@ class Coordinator:
             yield
         except SchussError as error:
             self.halt = self.halt or error
+
+    def _avoid_bad_nodes(self) -> None:
+        retries, before = self.controller.retries, self.avoided_nodes
+        self.avoided_nodes = retries.avoided_nodes
+        if self.avoided_nodes != before:
+            self._slots.avoid(self.avoided_nodes)
+            self._raise_without_good_node()
+        if self.avoided_nodes - before:
+            self._progress.notice(f"A node gets no more trials in this run: {retries.last_fault}.")
+
+    def _raise_without_good_node(self) -> None:
+        if self._slots.has_only_bad_nodes:
+            raise self.controller.retries.no_good_node()
 
     def _look_for_added(self) -> None:
         if self._reading and self._reading.done():

@@ -1,6 +1,7 @@
 """Runs a trial of several workers with Ray Train. The first worker sends the trial's reports."""
 
 import asyncio
+import inspect
 import tempfile
 import threading
 import uuid
@@ -11,6 +12,7 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from schuss.orchestrator.execution.capacity import selector_avoiding
 from schuss.orchestrator.execution.head_files import on_this_node
 from schuss.orchestrator.execution.host import Plan
 from schuss.orchestrator.execution.member import MemberConfig, run_member
@@ -57,6 +59,8 @@ class DistributedAttempt:
         self._next = self._mailbox.get.remote("batches")
         self._owes_reply = False
         self._failure = "its workers ended without a result"
+        self._dead_ranks: list[int] = []  # as Ray Train saw them, before it ended the others
+        self._is_preempted = False
         config = MemberConfig(plan, assignment, self._mailbox, uuid.uuid4().hex[:12])
         self._training = threading.Thread(target=self._train, args=[config], daemon=True)
         self._training.start()
@@ -91,12 +95,17 @@ class DistributedAttempt:
     def _find_cause(self, outcome: Outcome) -> None:
         """Put the real cause into a failed outcome. The first worker may only see that another has gone."""
         values = ray.get(self._mailbox.values.remote())
-        if "nodes" not in values:
-            outcome.cause = "lost"
-        elif not all(map(_is_alive, set(values["nodes"]))):
+        first = values.get("failure")
+        killed = [rank for rank in self._dead_ranks if f"exited {rank}" not in values]
+        if self._is_preempted or not all(map(_is_alive, set(values.get("nodes", ())))):
             outcome.cause, outcome.error = "lost", "the node of one of its workers died"
-        elif "error" in values:
-            outcome.error = values["error"]
+        elif killed and "nodes" in values and not (first and first.cause):
+            outcome.cause = "memory"  # the system gives no reason, so the trial may be innocent
+            outcome.error = f"the process of worker {killed[0]} was killed or crashed, perhaps out of memory"
+        elif first:
+            outcome.cause, outcome.error, outcome.node = first.cause, first.error, first.node
+        elif "nodes" not in values:
+            outcome.cause = "lost"
 
     def _train(self, config: MemberConfig) -> None:
         from ray import train
@@ -105,6 +114,9 @@ class DistributedAttempt:
         plan = self._plan
         run_config: Any = train.RunConfig  # Ray chooses this class as it loads, and its types name another
         early = {name: value for name, value in plan.environment.items() if name.startswith(_EARLY_VARIABLES)}
+        selector = selector_avoiding(config.assignment.avoided_nodes)
+        # Ray Train would start pre-empted workers again unseen, each from another state.
+        no_retries = train.FailureConfig(**_option(train.FailureConfig, "max_preemption_failures", 0))
         with tempfile.TemporaryDirectory(prefix="schuss-") as scratch:
             try:
                 TorchTrainer(
@@ -116,17 +128,28 @@ class DistributedAttempt:
                         num_workers=plan.workers,
                         use_gpu=plan.gpus > 0,
                         resources_per_worker=dict(plan.bundle),
+                        **_option(train.ScalingConfig, "label_selector", selector),
                     ),
-                    run_config=run_config(uuid.uuid4().hex, scratch, worker_runtime_env={"env_vars": early}),
+                    run_config=run_config(
+                        uuid.uuid4().hex,
+                        scratch,
+                        failure_config=no_retries,
+                        worker_runtime_env={"env_vars": early},
+                    ),
                 ).fit()
             except Exception as error:
                 detail = str(error).strip().rpartition("\n")[2][:500]
-                if not ray.get(self._mailbox.values.remote()):
-                    self._failure = f"its workers did not start: {detail}"
-                elif isinstance(error, train.WorkerGroupError):  # the system gives no reason for a kill
-                    self._failure = "a worker's process crashed, perhaps out of memory"
-                else:
-                    self._failure = f"Ray Train failed: {detail}"
+                has_started = ray.get(self._mailbox.values.remote())
+                what = "Ray Train failed" if has_started else "its workers did not start"
+                self._failure = f"{what}: {detail}"
+                self._is_preempted = isinstance(error, getattr(train, "PreemptionError", ()))
+                if isinstance(error, train.WorkerGroupError):
+                    self._dead_ranks = sorted(error.worker_failures)
+
+
+def _option(config_class: type, name: str, value: Any) -> dict[str, Any]:
+    """Return an argument, or none if this version of Ray Train is too old for it."""
+    return {name: value} if name in inspect.signature(config_class).parameters else {}
 
 
 def _is_alive(node: str) -> bool:

@@ -1,7 +1,9 @@
 """Prepares trials on one Ray worker: finds the study's code and storage from there."""
 
+import errno
 import os
 import shutil
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,9 +11,10 @@ from pathlib import Path
 
 import ray
 from filelock import FileLock
+from ray.exceptions import RayTaskError
 
 from schuss.orchestrator.execution.head_files import HeadFiles
-from schuss.orchestrator.model.messages import Assignment, Start, Task
+from schuss.orchestrator.model.messages import Assignment, Outcome, Start, Task
 from schuss.orchestrator.storage.files import Files, trial_key
 from schuss.orchestrator.worker.folder import MirroredFolder, TrialFolder
 from schuss.orchestrator.worker.project import Project
@@ -20,6 +23,7 @@ from schuss.orchestrator.worker.slot import Slot
 from schuss.orchestrator.worker.supervisor import Supervisor
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_PROBE_BYTES = 2**20
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -78,6 +82,35 @@ class Host:
         """Return where this worker runs, and the report that its attempt goes on from."""
         gpus = [str(gpu) for gpu in ray.get_gpu_ids()] if self._plan.gpus else []
         return Start(folder.resumed_from or 0, ray.util.get_node_ip_address(), gpus)
+
+    def locate(self, outcome: Outcome) -> Outcome:
+        """Name this node in an outcome, unless a full disk there is that of the study's own storage."""
+        if outcome.cause != "disk" or not self._is_storage_full():
+            outcome.node = ray.get_runtime_context().get_node_id()
+            if outcome.cause in ("disk", "gpu"):
+                outcome.error = f"on node {ray.util.get_node_ip_address()}, {outcome.error}"
+        return outcome
+
+    def outcome_of(self, error: OSError) -> Outcome:
+        """Return the outcome of an attempt whose files this worker could not read or write."""
+        if isinstance(error, RayTaskError):  # the driver's file server raised it
+            return Outcome(
+                "failed", "disk", f"the study's storage cannot keep a trial's files: {error.cause}"
+            )
+        return self.locate(Outcome("failed", "disk", f"a trial's files cannot be kept: {error}"))
+
+    def _is_storage_full(self) -> bool:
+        """Try a write, since a quota does not show in the free space."""
+        marker = self._plan.storage_marker
+        try:
+            if marker and marker.exists():
+                with tempfile.TemporaryFile(dir=marker.parent) as probe:
+                    probe.write(os.urandom(_PROBE_BYTES))
+                    probe.flush()
+                    os.fsync(probe.fileno())
+        except OSError as error:
+            return error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return False
 
     def close(self) -> None:
         """End this worker's processes, and remove its folder."""

@@ -74,15 +74,32 @@ class _OwnProcess:
 
 def run_member(train_loop_config: dict[str, MemberConfig]) -> None:
     """Run one worker's part of the trial. This is the training function that Ray Train calls."""
+    import torch.distributed as dist
+
+    config = train_loop_config["config"]
+    host, rank, process = Host(config.plan), dist.get_rank(), _OwnProcess()
+    host.task = replace(host.task, reuse_process=False)
+    os.environ.update(host.environment(), **{process_tree.MARK: uuid.uuid4().hex})
+    try:
+        supervisor, address = _prepare(config, host, rank, process)
+    except OSError as error:
+        _exit_worker(config.mailbox, rank, host.outcome_of(error))
+    supervisor.start()
+    supervise = _supervise_other if rank else _supervise_first
+    threading.Thread(target=supervise, args=[supervisor, host, config.mailbox, rank], daemon=True).start()
+    stand_in_for_train()
+    runner.serve(address)
+    process.kill()
+    threading.Event().wait()  # the other thread ends the process
+
+
+def _prepare(config: MemberConfig, host: Host, rank: int, process: _OwnProcess) -> tuple[Supervisor, str]:
+    """Make the folders ready together with the other workers, and return the supervisor and its address."""
     import torch
     import torch.distributed as dist
     from ray.train.torch import get_device
 
-    config = train_loop_config["config"]
     plan, assignment, mailbox = config.plan, config.assignment, config.mailbox
-    host, rank, process = Host(plan), dist.get_rank(), _OwnProcess()
-    host.task = replace(host.task, reuse_process=False)
-    os.environ.update(host.environment(), **{process_tree.MARK: uuid.uuid4().hex})
     if plan.gpus and torch.cuda.is_available():
         torch.cuda.set_device(get_device())
     working = _working_folder(host, config.token)
@@ -105,13 +122,7 @@ def run_member(train_loop_config: dict[str, MemberConfig]) -> None:
     supervisor = Supervisor(attempt, start)
     # Wait until the first worker has put back the outputs of earlier attempts.
     dist.all_gather_object(starts, None)
-    supervisor.start()
-    supervise = _supervise_other if rank else _supervise_first
-    threading.Thread(target=supervise, args=[supervisor, mailbox, rank], daemon=True).start()
-    stand_in_for_train()
-    runner.serve(attempt.socket.address)
-    process.kill()
-    threading.Event().wait()  # the other thread ends the process
+    return supervisor, attempt.socket.address
 
 
 def _working_folder(host: Host, token: str) -> WorkingFolder:
@@ -124,12 +135,15 @@ def _working_folder(host: Host, token: str) -> WorkingFolder:
     return working
 
 
-def _supervise_first(supervisor: Supervisor, mailbox: Any, _: int) -> None:
+def _supervise_first(supervisor: Supervisor, host: Host, mailbox: Any, rank: int) -> None:
     """Send the first worker's batches to the driver, and end the process after the last one."""
     client.exclude_thread()
+    failure = None
     try:
         while True:
             batch = supervisor.collect()
+            if batch.outcome and host.locate(batch.outcome).state == "failed":
+                failure = batch.outcome
             ray.get(mailbox.put.remote("batches", batch))
             if batch.outcome:
                 break
@@ -140,9 +154,9 @@ def _supervise_first(supervisor: Supervisor, mailbox: Any, _: int) -> None:
         while time.monotonic() < deadline and not _have_all_finished(mailbox):
             time.sleep(0.1)
     except OSError as error:
-        ray.get(mailbox.set_once.remote("error", f"its files cannot be kept: {error}"))
+        failure = host.outcome_of(error)
     finally:
-        _exit_worker()
+        _exit_worker(mailbox, rank, failure)
 
 
 def _have_all_finished(mailbox: Any) -> bool:
@@ -150,18 +164,18 @@ def _have_all_finished(mailbox: Any) -> bool:
     return all(f"finished {rank}" in values for rank in range(1, len(values["nodes"])))
 
 
-def _supervise_other(supervisor: Supervisor, mailbox: Any, rank: int) -> None:
+def _supervise_other(supervisor: Supervisor, host: Host, mailbox: Any, rank: int) -> None:
     """Drop the batches of any other worker, and tell only whether it failed or finished."""
     client.exclude_thread()
     try:
         while not (outcome := (batch := supervisor.collect()).outcome):
             if batch.question:
                 supervisor.answer(None)
+        host.locate(outcome)
     except OSError as error:
-        outcome = Outcome("failed", error=f"its files cannot be kept: {error}")
+        outcome = host.outcome_of(error)
     if outcome.state == "failed":
-        ray.get(mailbox.set_once.remote("error", f"worker {rank}: {outcome.error}"))
-        _exit_worker()
+        _exit_worker(mailbox, rank, replace(outcome, error=f"worker {rank}: {outcome.error}"))
     mailbox.set_once.remote(f"finished {rank}", True)
 
 
@@ -170,7 +184,12 @@ def _kill_children() -> None:
     process_tree.send_signal(children, signal.SIGKILL)
 
 
-def _exit_worker() -> NoReturn:
+def _exit_worker(mailbox: Any, rank: int, failure: Outcome | None) -> NoReturn:
     """Exit. Ray Train then ends the other workers, which may be waiting for this one in a collective."""
-    _kill_children()
-    os._exit(0)
+    try:
+        if failure:  # the first is the cause, and any later one may only follow from this exit
+            ray.get(mailbox.set_once.remote("failure", failure))
+        ray.get(mailbox.set_once.remote(f"exited {rank}", True))
+        _kill_children()
+    finally:
+        os._exit(0)

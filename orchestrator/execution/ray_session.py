@@ -86,8 +86,11 @@ def embedded_ray(**resources: Any) -> Iterator[None]:
         import ray
 
         try:
-            with variables(home):
-                _connect(address)
+            try:
+                with variables(home):
+                    _connect(address)
+            except Exception as error:
+                raise SchussError(f"Ray could not start on this machine: {_reason_of(error)}") from None
             yield
         finally:
             ray.shutdown()
@@ -135,15 +138,18 @@ def _joined(address: str) -> Iterator[None]:
     try:
         try:
             _connect(address, runtime_env=json.loads(os.environ.get(RUNTIME_ENV, "null")))
-        except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-            # Only the error behind a ConnectionError tells, for example, that the versions of Ray differ.
-            reason = str((isinstance(error, ConnectionError) and error.__context__) or error).strip()
-            if "Traceback" in reason:
-                reason = reason.rpartition("\n")[2]
+        except Exception as error:  # Ray raises errors of any type here, also plain ones
+            reason = _reason_of(error)
             raise InputError(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {reason}") from None
         yield
     finally:
         ray.shutdown()
+
+
+def _reason_of(error: Exception) -> str:
+    # Only the error behind a ConnectionError tells, for example, that the versions of Ray differ.
+    reason = str((isinstance(error, ConnectionError) and error.__context__) or error).strip()
+    return reason.rpartition("\n")[2] if "Traceback" in reason else reason
 
 
 def _connect(address: str, runtime_env: dict[str, Any] | None = None) -> None:

@@ -69,7 +69,7 @@ def _search(
     from schuss.orchestrator.execution.plan import planned
     from schuss.orchestrator.execution.tune_loop import run_on_tune
 
-    capacity = Capacity(study.settings)
+    capacity = Capacity(study.settings, is_embedded=embedded is not None)
     capacity.check()
     progress.notice(
         f"Running {study.settings.name}, {capacity.describe()}. It is kept in {recorder.storage.address}"

@@ -4,9 +4,10 @@ Each function says why Ray's public interface is not enough, and has a test in
 tests/orchestrator/test_ray_internals.py. pyproject.toml caps Ray's version because of this file.
 """
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayActorError, RayTaskError
@@ -56,13 +57,40 @@ def cluster_messages_hidden() -> Iterator[None]:
         worker._worker_logs_enabled = before
 
 
-def autoscaler_node_types() -> list[tuple[dict[str, float], float]]:
-    """Return the resources and the largest count of each kind of node that an autoscaler can add.
+class AutoscalerReport(NamedTuple):
+    """What a cluster's autoscaler last said."""
 
-    Ray's public functions describe only the nodes that exist.
+    may_add_nodes: bool
+    gives_verdicts: bool = False  # only version 2 says what it does with a request
+    is_adding: bool = False
+    refused: Sequence[list[dict[str, float]]] = ()  # the bundles of each placement group that it cannot place
+
+
+def autoscaler_report() -> AutoscalerReport | None:
+    """Return the autoscaler's report, which `ray status` prints, or None if it has not yet made one.
+
+    Ray's public functions describe only the nodes that exist. A cluster of a fixed size has an autoscaler
+    too, which only watches.
     """
-    config = ray._private.state.state.get_cluster_config()
-    groups = config.node_group_configs if config else []
-    return [
-        (dict(group.resources), group.max_count if group.max_count >= 0 else float("inf")) for group in groups
-    ]
+    from ray.autoscaler._private.util import format_readonly_node_type
+    from ray.autoscaler.v2.utils import is_autoscaler_v2
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
+
+    gcs = ray._private.worker.global_worker.gcs_client  # type: ignore[attr-defined]
+    if not is_autoscaler_v2(fetch_from_server=True, gcs_client=gcs):
+        status = gcs.internal_kv_get(ray._private.ray_constants.DEBUG_AUTOSCALING_STATUS.encode(), None)
+        kinds = json.loads(status or "{}").get("autoscaler_report", {}).get("active_nodes")
+        watched = format_readonly_node_type("")
+        return AutoscalerReport(not all(kind.startswith(watched) for kind in kinds)) if kinds else None
+    reply = GetClusterStatusReply.FromString(gcs.get_cluster_status())
+    state = reply.autoscaling_state
+    return AutoscalerReport(
+        # It knows its nodes by these ids. KubeRay sets them on a fixed cluster too, where it refuses all.
+        may_add_nodes=any(node.instance_id for node in reply.cluster_resource_state.node_states),
+        gives_verdicts=True,
+        is_adding=bool(state.pending_instance_requests or state.pending_instances),
+        refused=[
+            [dict(request.resources_bundle) for request in group.requests]
+            for group in state.infeasible_gang_resource_requests
+        ],
+    )

@@ -11,6 +11,7 @@ import uuid
 import warnings
 from collections import Counter, deque
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,10 @@ from ray.tune.search import Searcher
 
 from schuss.orchestrator.environment import variables
 from schuss.orchestrator.execution import tune_internals
+from schuss.orchestrator.execution.capacity import selector_avoiding
 from schuss.orchestrator.execution.coordinator import Coordinator
 from schuss.orchestrator.execution.host import Plan
-from schuss.orchestrator.execution.worker import CHDIR_VARIABLE, Worker
+from schuss.orchestrator.execution.worker import CHDIR_VARIABLE, PREEMPTION_VARIABLE, Worker
 from schuss.orchestrator.model.messages import Assignment
 
 _MOST_IDLE_STEPS = 100  # about ten seconds
@@ -38,6 +40,7 @@ _TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output ignores verbose=0
     "TUNE_RESULT_BUFFER_LENGTH": "1",
     CHDIR_VARIABLE: "0",
+    PREEMPTION_VARIABLE: "1",
 }
 # Tune hands this on to its workers. A cluster may have turned it off for its other jobs.
 _TRAIN_SETTINGS = {"RAY_TRAIN_V2_ENABLED": "1"}
@@ -56,8 +59,10 @@ class _Unsaved:
 class _WorkerPool(_Unsaved, FIFOScheduler):
     """Tune's scheduler. It hands the coordinator's attempts to Tune's workers, and their results back."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
+    def __init__(self, coordinator: Coordinator, is_distributed: bool) -> None:
         super().__init__()
+        self._is_distributed = is_distributed  # if so, its workers only direct trials that run elsewhere
+        self._nodes: dict[Trial, str] = {}  # the ids of the nodes on which the workers have started
         self._is_patched = False
         self.coordinator = coordinator
         self._queue: deque[Assignment] = deque()  # attempts that wait for a worker, the oldest first
@@ -65,6 +70,11 @@ class _WorkerPool(_Unsaved, FIFOScheduler):
         self._actors: dict[Trial, Any] = {}  # the handles of the workers that have started
         self._running: dict[Trial, int] = {}  # the number of the study's trial that each of them runs
         self._idle: Counter[Trial] = Counter()  # for how many steps each of the others has had nothing to run
+
+    @property
+    def avoided_nodes(self) -> frozenset[str]:
+        """The nodes on which no worker may run."""
+        return frozenset() if self._is_distributed else self.coordinator.avoided_nodes
 
     def needs_worker(self) -> bool:
         """Return whether more attempts are waiting than workers are idle or on their way."""
@@ -82,7 +92,7 @@ class _WorkerPool(_Unsaved, FIFOScheduler):
         """Take the result of a worker's step, and stop the worker if it has nothing more to do."""
         if "actor" in result:
             self._pending.remove(trial)
-            self._actors[trial] = result["actor"]
+            self._actors[trial], self._nodes[trial] = result["actor"], result["node"]
         elif trial in self._running:
             if (batch := result.get("batch")) is None:
                 self._lose(trial, None)  # the call to `assign` has failed
@@ -93,13 +103,16 @@ class _WorkerPool(_Unsaved, FIFOScheduler):
             del self._running[trial]
         self._fill_queue()
         idle_steps = self._idle.pop(trial, 0)
+        if self._nodes[trial] in self.avoided_nodes:
+            del self._actors[trial]
+            return self.STOP
         if not self._queue:
             if idle_steps < _MOST_IDLE_STEPS and not self.coordinator.controller.reason_to_end:
                 self._idle[trial] = idle_steps + 1  # the searcher has paused, and a new worker takes seconds
                 return self.CONTINUE
             del self._actors[trial]
             return self.STOP
-        assignment = self._queue.popleft()
+        assignment = replace(self._queue.popleft(), avoided_nodes=self.coordinator.avoided_nodes)
         self._running[trial] = assignment.number
         self._actors[trial].assign.remote(assignment)  # Ray runs this before the next step
         return self.CONTINUE
@@ -154,7 +167,8 @@ class _Searcher(_Unsaved, Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         if self._pool.needs_worker():
-            return {"placement_group": f"schuss-{uuid.uuid4().hex}"}
+            selector = selector_avoiding(self._pool.avoided_nodes)
+            return {"placement_group": f"schuss-{uuid.uuid4().hex}", "selector": selector}
         coordinator = self._pool.coordinator
         if not coordinator.is_done and not coordinator.controller.active:
             coordinator.tick()  # with no worker, Tune asks only its searcher and not its stopper
@@ -194,10 +208,12 @@ def run_on_tune(coordinator: Coordinator, plan: Plan) -> None:
     class StudyWorker(Worker):
         @classmethod
         def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-            return tune.PlacementGroupFactory([bundle], name=config.get("placement_group", ""))
+            selector = config.get("selector")
+            where: dict[str, Any] = {"bundle_label_selector": [selector]} if selector else {}
+            return tune.PlacementGroupFactory([bundle], name=config.get("placement_group", ""), **where)
 
     StudyWorker.plan = ray.put(plan)
-    pool = _WorkerPool(coordinator)
+    pool = _WorkerPool(coordinator, is_distributed)
     with (
         tempfile.TemporaryDirectory(prefix="schuss-") as scratch,
         variables(_TUNE_SETTINGS | (_TRAIN_SETTINGS if is_distributed else {})),

@@ -9,10 +9,12 @@ from ray import tune
 
 from schuss.orchestrator.execution.group import DistributedAttempt
 from schuss.orchestrator.execution.host import Host
-from schuss.orchestrator.model.messages import Assignment, Batch, Outcome
+from schuss.orchestrator.model.messages import Assignment, Batch
 from schuss.orchestrator.worker.supervisor import Supervisor
 
 CHDIR_VARIABLE = "RAY_CHDIR_TO_TRIAL_DIR"  # with 0, Tune leaves a worker's current folder alone
+# With 1, Tune does not start a pre-empted worker again, beside the retry that the controller decides on.
+PREEMPTION_VARIABLE = "RAY_TRAIN_COUNT_PREEMPTION_AS_FAILURE"
 _POLL_SECONDS = 0.1
 
 
@@ -26,7 +28,8 @@ class Worker(tune.Trainable):
     plan: ray.ObjectRef  # set by a subclass for each run of a study
 
     def setup(self, config: dict[str, Any]) -> None:
-        os.environ.pop(CHDIR_VARIABLE, None)  # Tune has read it, and it is not meant for the trials
+        for name in (CHDIR_VARIABLE, PREEMPTION_VARIABLE):  # Tune has read them, and they are not for trials
+            os.environ.pop(name, None)
         self._plan = ray.get(self.plan)
         self._host = Host(self._plan)
         self._assignment: Assignment | None = None
@@ -39,7 +42,8 @@ class Worker(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         if not self.iteration:
-            return {"actor": ray.get_runtime_context().current_actor}
+            context = ray.get_runtime_context()
+            return {"actor": context.current_actor, "node": context.get_node_id()}
         if self._assignment is None:
             time.sleep(_POLL_SECONDS)
             return {}
@@ -65,9 +69,11 @@ class Worker(tune.Trainable):
             self._supervisor = self._supervisor or self._start(assignment)
             batch = self._supervisor.collect()
         except OSError as error:
+            outcome = self._host.outcome_of(error)  # before closing makes room
             self._host.close()
-            problem = f"a worker cannot keep the files of trial {assignment.number}: {error}"
-            return Batch(outcome=Outcome("failed", "disk", problem))
+            return Batch(outcome=outcome)
+        if batch.outcome and self._plan.workers == 1:
+            self._host.locate(batch.outcome)
         self._awaits_answer = batch.question is not None
         return batch
 

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from wrapt import register_post_import_hook
 
-from schuss.orchestrator.hooks import client, writes
+from schuss.orchestrator.hooks import client, cuda_check, signals, writes
 from schuss.orchestrator.hooks.libraries import LibraryWatcher
 from schuss.orchestrator.model.protocol import SOCKET_VARIABLE, TrialInfo
 
@@ -35,9 +35,17 @@ def install(info: TrialInfo) -> None:
 def join_trial() -> None:
     """Connect a process that a trial has started."""
     with suppress(KeyError, OSError, EOFError):  # it may have outlived the trial
-        install(client.connect(os.environ[SOCKET_VARIABLE]).info)
+        trial = client.connect(os.environ[SOCKET_VARIABLE])
+        install(trial.info)
         if seed := os.environ.pop(SEED_VARIABLE, None):
             LibraryWatcher().seed(int(seed))
+            install_in_first_process(trial)
+
+
+def install_in_first_process(trial: client.Client) -> None:
+    """Install the hooks that concern the trial as a whole, and not the processes that it starts."""
+    signals.record(trial.address)
+    cuda_check.install(trial)
 
 
 def _adapt(adapter: str, library: ModuleType) -> None:

@@ -191,7 +191,9 @@ def _dependencies(study: StudyFile) -> list[Requirement]:
     )
     unused = ("kubernetes",) if uses_torch else ("kubernetes", "torch")
     declared = map(Requirement, metadata.requires("schuss") or ())
-    return [each for each in declared if each.name not in unused and not each.marker]
+    needed = [each for each in declared if each.name not in unused and not each.marker]
+    # With a bound, pip would hide a cluster's older torch behind one that its driver may not run.
+    return [Requirement("torch") if each.name == "torch" else each for each in needed]
 
 
 def _requirement(line: str, folder: Path, selection: FileSelection) -> str:

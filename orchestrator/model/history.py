@@ -132,6 +132,8 @@ class History:
                 self.id, self.created = record["id"], record["time"]
             case "run":
                 self._begin_run(record)
+            case "pause":
+                self._discount(record)
             case "prior":
                 self.priors.append(record)
             case "stop":
@@ -190,6 +192,13 @@ class History:
             self._clock = record["time"]
         return trial
 
+    def _discount(self, pause: Record) -> None:
+        """Take a pause out of the running time. A record from just after it may have counted it already."""
+        if self._clock is not None:
+            uncounted = min(pause["seconds"], max(0.0, pause["time"] - self._clock))
+            self._clock += uncounted
+            self.running_seconds = max(0.0, self.running_seconds - (pause["seconds"] - uncounted))
+
     def _apply_to_trial(self, record: Record) -> Trial:
         number, event = record["trial"], record["event"]
         if event == "trial":
@@ -205,14 +214,17 @@ class History:
                 )
                 trial.commit = self.run["commit"]
                 # In format 1, an epoch is a report.
-                self._rewind(trial, record["reports"] if "reports" in record else record["epoch"])
+                count = record["reports"] if "reports" in record else record["epoch"]
+                trial.note_start(count)
+                self._rewind(trial, count)
             case "rewind":
                 self._rewind(trial, record["reports"])
             case "lost":
                 trial.lost_attempts += 1
+                trial.losses_in_place += record.get("cause") != "disk"  # which counts against its node
             case "reopen":
                 self.trial_seconds -= trial.seconds
-                trial.state, trial.end, trial.lost_attempts = "running", {}, 0
+                trial.reopen()
                 self.unfinished[number] = trial
             case "end":
                 self._end(trial, record)

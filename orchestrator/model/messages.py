@@ -18,6 +18,7 @@ Cause = Literal[
     "no end",
     "import",
     "disk",
+    "gpu",
     "shared file",
     "lost",
     "memory",
@@ -83,6 +84,7 @@ class Assignment:
     source: Source | None = None  # where the last trial that completed gave the metric
     time_left: TimeLeft = TimeLeft()
     batch_seconds: float = 1.0  # how long a report may wait for others to travel with
+    avoided_nodes: frozenset[str] = frozenset()  # the ids of those that it must not run on
 
     @property
     def recorded_count(self) -> int:
@@ -95,6 +97,7 @@ class Question(Enum):
 
     GO_ON = auto()  # a bool
     RUN_ID = auto()  # the id of the trial's MLflow run, or None if MLflow cannot be reached
+    TIME_LEFT = auto()  # the seconds that are left of the study's time budget
 
 
 @dataclass
@@ -113,6 +116,7 @@ class Outcome:
     outputs: dict[str, int] = field(default_factory=dict)  # how many files each folder of outputs holds
     output_digests: dict[str, str] = field(default_factory=dict)  # of the largest outputs, by path
     usage: dict[str, float] = field(default_factory=dict)
+    node: str | None = None  # the id of the node that it ran on; None if the study's storage is at fault
 
 
 @dataclass(frozen=True)

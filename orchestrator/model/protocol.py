@@ -34,6 +34,7 @@ class TrialInfo(NamedTuple):
     study_folder: str
     working_folder: str
     private_root: str | None  # the working folder's copy of the file system; None if trials share theirs
+    nvidia_devices: int = 0  # of this machine, if the trial's torch must be able to use its GPU
 
 
 class Call(NamedTuple):
@@ -125,3 +126,4 @@ class Finished(NamedTuple):
     is_import_error: bool = False
     usage: dict[str, float] | None = None
     stays: bool = False  # whether the process waits for another trial
+    is_gpu_error: bool = False

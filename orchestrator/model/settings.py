@@ -174,7 +174,7 @@ class Settings(Section):
     timeout: Duration | None = None
     """Of one trial, such as 30m."""
     retries: Natural = 2
-    """Of a trial whose node died or was pre-empted."""
+    """Of a trial whose node died or was pre-empted, since it last got further."""
     keep_checkpoints: Count | Literal["all"] = 3
     """How many of the best finished trials keep their checkpoint."""
     reuse_process: bool | None = None

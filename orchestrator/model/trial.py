@@ -50,6 +50,7 @@ class Trial:
     curve_values: array = field(default_factory=lambda: array("d"))
     attempts: list[Placement] = field(default_factory=list)
     lost_attempts: int = 0
+    losses_in_place: int = 0  # the attempts that it has lost since it last got further
     has_rewound: bool = False
     end: Record = field(default_factory=dict)
     reports: list[Record] = field(default_factory=list)  # all that were ever recorded, if asked for
@@ -59,6 +60,8 @@ class Trial:
     _latest: dict[str, float] = field(default_factory=dict)
     _score: float | None = None  # like `value`, but possibly not finite
     _scored_number: int = 0
+    _furthest_report: int = 0  # of any attempt
+    _furthest_start: int = 0  # the latest checkpoint that an attempt went on from
 
     @property
     def seconds(self) -> float:
@@ -103,6 +106,8 @@ class Trial:
         """Take a `reports` record."""
         columns, epochs = record["metrics"], record["epochs"]
         self._standing.append(record)
+        if (number := _numbers(record)[-1]) > self._furthest_report:
+            self._furthest_report, self.losses_in_place = number, 0
         self.epochs, scored_row = epochs[-1], None
         if values := columns.get(metric):
             self.curve_epochs += epochs
@@ -123,6 +128,16 @@ class Trial:
             if scored_row is not None or name not in self.metrics:
                 self.metrics[name] = column[scored_row or 0]
             self._latest[name] = column[-1]
+
+    def note_start(self, count: int) -> None:
+        """Take the number of reports that an attempt goes on from."""
+        if count > self._furthest_start:  # the attempt before it has left a newer checkpoint
+            self._furthest_start, self.losses_in_place = count, min(1, self.losses_in_place)
+
+    def reopen(self) -> None:
+        """Let a trial that has ended run again, with all of its retries."""
+        self.state, self.end = "running", {}
+        self.lost_attempts = self.losses_in_place = self._furthest_report = self._furthest_start = 0
 
     def rewind(self, count: int, metric: str, scoring: Scoring) -> None:
         """Take back all but the first reports, and whatever followed from the others."""

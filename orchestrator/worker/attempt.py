@@ -10,10 +10,13 @@ from typing import Protocol
 
 import psutil
 
-from schuss.orchestrator.model.messages import Assignment, Outcome, Task, TimeLeft
+from schuss.orchestrator.hooks import cuda_check, signals
+from schuss.orchestrator.model.messages import Assignment, Outcome, Question, Task, TimeLeft
+from schuss.orchestrator.model.pauses import pause_meter
 from schuss.orchestrator.model.protocol import SOCKET_VARIABLE, Call, TrialInfo
 from schuss.orchestrator.worker.channel import RequestSocket
 from schuss.orchestrator.worker.folder import TrialFolder
+from schuss.orchestrator.worker.outbox import Outbox
 from schuss.orchestrator.worker.process_tree import memory_of
 from schuss.orchestrator.worker.project import Project
 from schuss.orchestrator.worker.working_folder import WorkingFolder
@@ -85,6 +88,7 @@ class Attempt:
             study_folder=str(self.project.folder),
             working_folder=str(self.working.path),
             private_root=self.working.root,
+            nvidia_devices=cuda_check.devices_to_check(task.resources.get("GPU", 0), task.imports),
         )
         variables = {
             "SCHUSS_ARTIFACTS": info.artifacts,
@@ -109,6 +113,11 @@ class Attempt:
             sets_variables=task.sets_variables,
             uses_mlflow="mlflow" in task.imports,
         )
+
+    def take_preemption(self) -> Outcome | None:
+        """Return the outcome of a trial that has handled a pre-emption's signal since the last call."""
+        taken = signals.take(self.socket.address)
+        return next((outcome_of_death(-number) for number in _PREEMPTIONS if number in taken), None)
 
     def prepare_command(self) -> None:
         """Write the trial's config file, and remove a file of metrics that another training has left."""
@@ -138,11 +147,12 @@ def outcome_of_death(status: int, program: str = "the trial's process") -> Outco
 
 
 class Limits:
-    """The clocks and the memory of one attempt."""
+    """The clocks and the memory of one attempt. Its time leaves out pauses of the machine and the driver."""
 
     def __init__(
-        self, task: Task, time_left: TimeLeft, processes: Callable[[], list[psutil.Process]]
+        self, task: Task, time_left: TimeLeft, processes: Callable[[], list[psutil.Process]], outbox: Outbox
     ) -> None:
+        self._outbox, self._is_deadline_final = outbox, False
         self._task, self._time_left, self._processes = task, time_left, processes
         self._called: float | None = None
         self._ended: float | None = None
@@ -152,21 +162,25 @@ class Limits:
 
     def start_clock(self) -> None:
         """Note that the trial's code has been called."""
-        self._called, self._deadline = time.monotonic(), self._time_left.ends(time.time())
+        self._called, self._deadline = self._now(), self._time_left.ends(time.time())
 
     def stop_clock(self) -> None:
         """Note that the trial's code has ended."""
-        self._ended = self._ended or time.monotonic()
+        self._ended = self._ended or self._now()
 
     @property
     def seconds(self) -> float:
         """The time for which the trial's code has run."""
-        return (self._ended or time.monotonic()) - self._called if self._called else 0.0
+        return (self._ended or self._now()) - self._called if self._called else 0.0
 
-    @property
-    def is_out_of_time(self) -> bool:
-        """Whether the study's time is spent."""
-        return time.time() > self._deadline
+    def is_out_of_time(self, grace_seconds: float = 0.0) -> bool:
+        """Return whether the study's time is spent. The driver has the last word, as it knows its pauses."""
+        if time.time() > self._deadline + grace_seconds and not self._is_deadline_final:
+            left = self._outbox.ask(Question.TIME_LEFT)
+            self._is_deadline_final = left is None or left <= 0
+            if left is not None:
+                self._deadline = time.time() + left
+        return self._is_deadline_final and time.time() >= self._deadline + grace_seconds
 
     @property
     def has_timed_out(self) -> bool:
@@ -177,7 +191,7 @@ class Limits:
         """Return the outcome of a trial that has passed a limit."""
         if self.has_timed_out:
             return Outcome("failed", error=f"timeout: the trial did not end within {self._task.timeout:g} s")
-        if time.time() > self._deadline + _GRACE_SECONDS:
+        if self.is_out_of_time(_GRACE_SECONDS):
             return Outcome("stopped", "time budget")
         if time.monotonic() > self._next_memory_check:
             self._next_memory_check = time.monotonic() + _MEMORY_SECONDS
@@ -187,3 +201,6 @@ class Limits:
                 error = f"out of memory: the trial used {used / 1e6:.0f} MB of {memory / 1e6:.0f} MB"
                 return Outcome("failed", error=error)
         return None
+
+    def _now(self) -> float:
+        return pause_meter(time.monotonic).awake_time() - self._outbox.stalled_seconds

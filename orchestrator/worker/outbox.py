@@ -2,11 +2,13 @@
 
 import threading
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from queue import SimpleQueue
 from typing import Any
 
 from schuss.orchestrator.model.messages import Batch, Outcome, Question, Report, Start
+from schuss.orchestrator.model.pauses import SHORTEST_PAUSE_SECONDS, pause_meter
 
 _MOST_REPORTS = 2000  # in a batch, so that none holds up the controller for long
 
@@ -24,6 +26,7 @@ class Outbox:
         self._has_news = False
         self._failure: BaseException | None = None
         self._position = start.reports, start.reports
+        self.stalled_seconds = 0.0  # for which an absent driver has held the trial up
 
     def held(self) -> AbstractContextManager[Any]:
         """Return a context in which no batch is taken, unless it is full."""
@@ -32,7 +35,9 @@ class Outbox:
     def add(self, report: Report) -> None:
         """Add a report, after waiting for room in the batch."""
         with self._changed:
-            self._changed.wait_for(lambda: len(self._batch.reports) < _MOST_REPORTS)
+            if len(self._batch.reports) >= _MOST_REPORTS:
+                with self._waiting():
+                    self._changed.wait_for(lambda: len(self._batch.reports) < _MOST_REPORTS)
             self._batch.reports.append(report)
             if len(self._batch.reports) == _MOST_REPORTS:
                 self._changed.notify_all()
@@ -63,7 +68,8 @@ class Outbox:
         with self._changed:
             self._batch.question = question
             self._changed.notify_all()
-        return self._answers.get()
+        with self._waiting():
+            return self._answers.get()
 
     def answer(self, value: Any) -> None:
         """Give `ask` its answer."""
@@ -86,6 +92,14 @@ class Outbox:
             batch, self._batch, self._has_news = self._batch, Batch(), False
             self._changed.notify_all()
             return batch, self._position
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        clock = pause_meter(time.monotonic).awake_time
+        began = clock()
+        yield
+        if (seconds := clock() - began) > SHORTEST_PAUSE_SECONDS:
+            self.stalled_seconds += seconds
 
     def _is_urgent(self) -> bool:
         batch = self._batch

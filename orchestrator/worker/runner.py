@@ -94,6 +94,7 @@ class _FunctionRunner:
         self._sets_variables = call.sets_variables
         sys.addaudithook(self._note_variable)
         installation.install(call.info)
+        installation.install_in_first_process(trial)
 
     def run(self, call: Call) -> Finished:
         if self._trainable is None:

@@ -37,7 +37,9 @@ class Supervisor:
         self._attempt, self._task = attempt, attempt.task
         self._folder, self._process = attempt.folder, attempt.process
         self._outbox = Outbox(start, attempt.assignment.batch_seconds)
-        self._limits = Limits(attempt.task, attempt.assignment.time_left, self._process.processes)
+        self._limits = Limits(
+            attempt.task, attempt.assignment.time_left, self._process.processes, self._outbox
+        )
         self._order = SaveOrder()
         self._outputs = OutputKeeper(attempt.working, attempt.folder)
         self._checkpoints = CheckpointWatcher(
@@ -110,6 +112,7 @@ class Supervisor:
         except ValueError as error:
             return Outcome("failed", error=str(error))
         try:
+            attempt.take_preemption()  # which an earlier trial may have left
             self._process.launch()
             outcome = self._conclude(self._watch())
         finally:
@@ -193,7 +196,7 @@ class Supervisor:
             self._outbox.note_position(reports.count, reports.scored)
         if not reports.ending and reports.is_at_milestone and not self._outbox.ask(Question.GO_ON):
             reports.ending = Outcome("stopped", "early stopping")
-        if not reports.ending and self._limits.is_out_of_time and not reports.has_reached_end:
+        if not reports.ending and not reports.has_reached_end and self._limits.is_out_of_time():
             reports.ending = Outcome("stopped", "time budget")
         self._order.note_report(time.time())
         return True
@@ -283,6 +286,13 @@ class Supervisor:
         reports, finished = self._reports, self._finished
         self._read_output(is_final=True)
         has_ended_itself = (finished and not finished.error) or (self._task.command and status == 0)
+        if finished and finished.is_gpu_error:
+            return Outcome("failed", "gpu", finished.error)
+        is_over = reports.ending or self._is_ended_by_us or (has_ended_itself and reports.has_reached_end)
+        if not is_over and (preemption := self._attempt.take_preemption()):
+            if self._attempt.is_leader and (finished or (status or 0) >= 0):  # else a save may be cut short
+                self._checkpoints.on_error(has_reached_end=False)
+            return preemption
         if has_ended_itself and not (self._task.command and self._is_ended_by_us):
             count = reports.count
             reports.conclude(finished.returned if finished else None)

@@ -132,6 +132,7 @@ def test_a_launch_is_followed_through_its_problems_and_a_retry_to_its_end(laptop
             "exit status 2",
         ),
         ("Failed", {"reason": "SubmissionFailed", "message": "no head"}, 1, "SubmissionFailed: no head"),
+        ("Failed", {"reason": "JobStatusCheckTimeoutExceeded"}, 1, "`schuss k8s launch` again"),
         ("ValidationFailed", {"message": "The RayJob spec is invalid"}, 2, "spec is invalid"),
         ("Complete", {"jobStatus": "STOPPED"}, 130, "was stopped"),
     ],

@@ -1,8 +1,7 @@
-"""How many trials a cluster takes. Nodes are described here; the autoscaler's types go through Ray."""
+"""How many trials a fixed cluster takes. Its nodes are described here; test_autoscaling.py has real ones."""
 
 import pytest
 import ray
-from ray.core.generated.autoscaler_pb2 import ClusterConfig
 
 from schuss.orchestrator import InputError
 from schuss.orchestrator.execution.capacity import Capacity
@@ -14,22 +13,15 @@ T4 = {"CPU": 4, "GPU": 1, "accelerator_type:T4": 1, "memory": 16e9}
 
 @pytest.fixture
 def capacity(ray_session, monkeypatch):
-    def announce(groups):
-        config = ClusterConfig()
-        for node, count in groups:
-            config.node_group_configs.add(resources={name: int(node[name]) for name in node}, max_count=count)
-        ray._private.worker.global_worker.gcs_client.report_cluster_config(config.SerializeToString())
-
-    def make(nodes, growth=(), **settings):
-        announce(growth)
-        monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": node} for node in nodes])
+    def make(nodes, **settings):
+        listed = [{"Alive": True, "NodeID": str(id(node)), "Resources": node} for node in nodes]
+        monkeypatch.setattr(ray, "nodes", lambda: listed)
         study = {"name": "s", "command": "true", "metric": "m", "mode": "min", "trials": 1000, "space": {}}
         made = Capacity(Settings.model_validate(study | settings))
         made.check()
         return made.limit
 
-    yield make
-    announce([])
+    return make
 
 
 @pytest.mark.parametrize(
@@ -60,12 +52,3 @@ def test_what_fits(capacity, settings, limit):
 def test_what_never_fits(capacity, resources, message):
     with pytest.raises(InputError, match=message):
         capacity([A100, T4], resources=resources)
-
-
-def test_an_autoscaler_is_asked_for_more(capacity):
-    one_gpu = {"resources": {"gpus": 1}}
-    assert capacity([{"CPU": 0}], [(A100, 10)], **one_gpu) == 1
-    assert capacity([A100], [(A100, 10)], **one_gpu) == 5
-    assert capacity([A100], [(A100, 10)], parallel=50, **one_gpu) == 20
-    with pytest.raises(InputError, match="the most that a node has is 8 CPU, 2 GPU"):
-        capacity([T4], [(A100, 10)], resources={"gpus": 4})

@@ -12,6 +12,7 @@ from workspace import Workspace
 
 from schuss.orchestrator.controller.controller import Controller
 from schuss.orchestrator.controller.resume import begin_run
+from schuss.orchestrator.errors import SchussError
 from schuss.orchestrator.execution.search import BuiltInSearch
 from schuss.orchestrator.model.history import History
 from schuss.orchestrator.model.messages import Batch, Outcome, Report, Start
@@ -29,10 +30,9 @@ class World:
 
     def __init__(self, folder, seed, **settings):
         self.rng, self.workspace = random.Random(seed), Workspace(folder)
-        self.workspace.write(
-            trials=TRIALS, epochs=EPOCHS, searcher="random", retries=2, keep_checkpoints=2, **settings
-        )
+        self.workspace.write(trials=TRIALS, epochs=EPOCHS, searcher="random", keep_checkpoints=2, **settings)
         self.lines, self.history, self.checkpoints, self.now = [], History(), {}, 0.0
+        self.paused = 0.0
         self.factor_of = {}  # the code that each trial's standing reports came from
         self.record("study", id="0")
         self.edit(factor=1)
@@ -63,7 +63,13 @@ class World:
             self.history.apply(json.loads(line))
         begin_run(study, self, self.notice, commit=None)
         self.controller = Controller(
-            study, self, lambda: BuiltInSearch(study, self.history), self, self.remove, lambda: self.now
+            study,
+            self,
+            lambda: BuiltInSearch(study, self.history),
+            self,
+            self.remove,
+            lambda: self.now,
+            lambda: self.paused,
         )
 
     def step(self):
@@ -135,7 +141,7 @@ class World:
         events = Counter((record["event"], record.get("trial")) for record in map(json.loads, self.lines))
         for trial in trials:
             assert events["end", trial.number] == 1 + events["reopen", trial.number]
-            assert trial.lost_attempts <= 2
+            assert trial.losses_in_place <= 2
             assert trial.curve_epochs == list(range(1, trial.epochs + 1))
             if trial.is_scored:
                 curve = [
@@ -206,6 +212,71 @@ def test_the_time_budget_counts_from_the_first_start(tmp_path):
     world.controller.receive(first.number, Batch(Start(0, "a", [])))
     world.now += 1000
     assert (world.controller.assign(2), world.controller.reason_to_end) == (None, "the time budget is spent")
+
+
+def lose_after(world, *epochs):
+    """Runs an attempt at trial 0 that saves these epochs, and whose node then dies."""
+    assignment, saved = world.controller.assign(1), world.checkpoints.setdefault(0, set())
+    assert (assignment.number, assignment.is_new) == (0, not saved)
+    reports = [Report(epoch, epoch, 0, {"loss": 1.0}) for epoch in epochs]
+    world.controller.receive(0, Batch(Start(max(saved, default=0), "a", []), reports=reports))
+    saved.update(epochs)
+    world.controller.receive(0, Batch(outcome=Outcome("failed", "lost", "its node died")))
+
+
+@pytest.mark.parametrize("driver_dies", [False, True])
+def test_a_trial_that_gets_further_survives_any_number_of_preemptions(tmp_path, driver_dies):
+    world = World(tmp_path, 0)
+    for epoch in range(1, EPOCHS):
+        lose_after(world, epoch)
+        lose_after(world)
+        if driver_dies:
+            world.resume()
+    assert (world.history.trials[0].state, world.history.trials[0].lost_attempts) == ("running", 14)
+
+
+def test_a_trial_without_retries_left_keeps_its_checkpoints_and_the_next_run_goes_on_from_them(tmp_path):
+    world = World(tmp_path, 0)
+    for epochs in ([1, 2], [], []):
+        lose_after(world, *epochs)
+    assert world.history.trials[0].state == "failed"
+    world.run(deaths=0)
+    assert world.checkpoints[0] == {1, 2}
+    world.resume()
+    assignment = world.controller.assign(1)
+    assert (assignment.number, assignment.is_new, assignment.recorded_count) == (0, False, 2)
+
+
+def fail_on(world, node):
+    number = world.controller.assign(1).number
+    world.controller.receive(number, Batch(outcome=Outcome("failed", "disk", "no room", node=node)))
+    return world.history.trials[number].state, world.controller.retries.avoided_nodes
+
+
+def test_a_disk_fault_counts_against_its_node_until_it_follows_the_trial_everywhere(tmp_path):
+    world = World(tmp_path, 0)
+    assert [fail_on(world, node) for node in "aaab"] == [("running", set()), *[("running", {"a"})] * 3]
+    assert fail_on(world, "c") == ("failed", set())
+
+
+def test_a_full_storage_ends_the_study_and_no_trial(tmp_path):
+    world = World(tmp_path, 0)
+    with pytest.raises(SchussError, match="The journal is intact"):
+        fail_on(world, None)
+    assert list(world.history.unfinished) == [0]
+
+
+@pytest.mark.parametrize("is_noticed_late", [False, True])
+def test_a_pause_of_the_driver_is_not_charged_to_the_time_budget(tmp_path, is_noticed_late):
+    world = World(tmp_path, 0, time=1000)
+    world.controller.receive(world.controller.assign(3).number, Batch(Start(0, "a", [])))
+    world.now, world.paused = world.now + 5100, 5000
+    if is_noticed_late:
+        assert world.controller.assign(3).time_left.deadline == pytest.approx(world.now + 900, abs=5)
+    world.controller.receive(0, Batch(reports=[Report(1, 1, 0, {"loss": 1.0})]))
+    assert world.controller.time.seconds_left == pytest.approx(900, abs=5)
+    world.resume()
+    assert world.controller.time.seconds_left == pytest.approx(900, abs=5)
 
 
 def test_the_controller_loads_neither_ray_nor_mlflow():

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import ray
-from ray.core.generated.autoscaler_pb2 import ClusterConfig
 from ray.exceptions import OutOfMemoryError
 from workspace import wait_for
 
@@ -72,15 +71,8 @@ def test_the_death_of_a_worker_is_not_printed(ray_session, capsys, monkeypatch):
     assert capsys.readouterr().out == ""
 
 
-def test_the_node_types_of_an_autoscaler_are_read(ray_session):
-    report = ray._private.worker.global_worker.gcs_client.report_cluster_config
-    config = ClusterConfig()
-    config.node_group_configs.add(resources={"GPU": 2}, max_count=-1)
-    report(config.SerializeToString())
-    try:
-        assert tune_internals.autoscaler_node_types() == [({"GPU": 2}, float("inf"))]
-    finally:
-        report(ClusterConfig().SerializeToString())
+def test_the_autoscaler_of_a_fixed_cluster_only_watches(ray_session):
+    assert not wait_for(tune_internals.autoscaler_report).may_add_nodes  # test_autoscaling.py has real ones
 
 
 def test_no_other_file_of_the_driver_or_the_workers_uses_a_private_name():

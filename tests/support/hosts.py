@@ -30,14 +30,14 @@ _INTERFACE = "lan"
 
 
 @contextmanager
-def ray_hosts(workers=2, cpus=2, gpus=2, hidden=(), env=None, python=sys.executable):
+def ray_hosts(workers=2, cpus=2, gpus=2, hidden=(), env=None, python=sys.executable, head_options=()):
     """Workers see an empty folder of their own in place of each of `hidden`. Every host gets `env`."""
     if missing := [name for name in ("ip", "unshare", "nsenter") if not shutil.which(name)]:
         pytest.skip(f"several hosts need {', '.join(missing)}")
     if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("several hosts need root, with the right to make namespaces")
     with ExitStack() as stack:
-        hosts = Hosts(stack, hidden, env or {}, Path(python))
+        hosts = Hosts(stack, hidden, env or {}, Path(python), head_options)
         for _ in range(workers):
             hosts.add_worker(cpus, gpus, wait=False)
         for worker in hosts.workers:
@@ -46,7 +46,7 @@ def ray_hosts(workers=2, cpus=2, gpus=2, hidden=(), env=None, python=sys.executa
 
 
 class Hosts:
-    def __init__(self, stack, hidden, env, python):
+    def __init__(self, stack, hidden, env, python, head_options):
         self._stack, self._hidden = stack, hidden
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="h")))  # sockets: short
         # From the range that is set aside for tests, and random so that two clusters can coexist.
@@ -78,7 +78,9 @@ class Hosts:
             _ip(f"link add {_INTERFACE} address 02:00:00:00:00:01 type bridge")
             _bring_up(_INTERFACE, self.head.ip)
         self._plug_in(f"ray{self.head.pid}", self.laptop_ip)
-        self.head.start_ray("--head", "--num-cpus=0", "--num-gpus=0", f"--dashboard-host={self.head.ip}")
+        self.head.start_ray(
+            "--head", "--num-cpus=0", "--num-gpus=0", f"--dashboard-host={self.head.ip}", *head_options
+        )
         self.head.wait_until_up()
 
     def add_worker(self, cpus=2, gpus=2, options=(), wait=True):
@@ -164,6 +166,10 @@ class Host:
                 if os.path.samestat(Path(f"/proc/{process.pid}/ns/net").stat(), network):
                     found.append(process)
         return [process for process in found if process.pid != os.getpid()]
+
+    def preempt(self):
+        """As a kubelet does: SIGTERM to its first process, which makes Ray drain the node. `kill` follows."""
+        self._ray.terminate()
 
     def kill(self):
         """As in a power cut: nothing on it gets to say goodbye."""

@@ -86,7 +86,8 @@ class LocalStudy(Workspace):
             batch = supervisor.collect()
             goes_on = controller.receive(assignment.number, batch)
             if batch.question:
-                supervisor.answer(goes_on if batch.question is Question.GO_ON else None)
+                answers = {Question.GO_ON: goes_on, Question.TIME_LEFT: controller.time.seconds_left}
+                supervisor.answer(answers.get(batch.question))
 
     def notice(self, text):
         self.notices.append(text)
