@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 
 import pytest
 import yaml
@@ -190,7 +191,29 @@ def test_torch_is_installed_only_for_a_study_that_uses_it(laptop):
 
     assert needs() & {"mlflow", "torch", "kubernetes"} == {"mlflow"}
     laptop.write("import torch\ndef fit(config): ...")
-    assert "torch" in needs()
+    assert "torch" in job_config(laptop)["dependencies"]  # with no bound, so that any torch will do
+
+
+def test_pip_keeps_the_clusters_torch_unless_the_study_names_another(tmp_path):
+    def would_install(*requirements):
+        pin = bootstrap.torch_pin("\n".join(requirements))
+        options = ["--dry-run", "--no-index", f"--find-links={tmp_path}", "--quiet", "--report=-"]
+        report = subprocess.check_output(
+            [sys.executable, "-m", "pip", "install", *options, *requirements, *pin]
+        )
+        return {"{name} {version}".format(**each["metadata"]) for each in json.loads(report)["install"]}
+
+    for name, version, needs in [("torch", 99, ""), ("vision", 1, "torch"), ("vision", 2, "torch==99")]:
+        with zipfile.ZipFile(tmp_path / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+            about = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+            wheel.writestr(
+                f"{name}-{version}.dist-info/METADATA", about + f"Requires-Dist: {needs}" * bool(needs)
+            )
+            wheel.writestr(f"{name}-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\n")
+    assert would_install("torch", "vision") == {"vision 1"}
+    installed = metadata.version("torch").partition("+")[0]
+    assert bootstrap.torch_pin("-r more.txt\ntorch>=1  # any\nvision") == [f"torch=={installed}"]
+    assert bootstrap.torch_pin("torch\ntorch==99") == []
 
 
 def test_a_changed_requirements_file_is_installed_again(laptop):
