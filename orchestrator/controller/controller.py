@@ -353,7 +353,7 @@ class Controller:
         """
         if outcome.cause == "import" and not self._has_values:
             raise InputError(f"{self._settings.trainable} cannot be loaded: {outcome.error}")
-        if outcome.cause == "disk" and not outcome.node:
+        if outcome.cause == "storage" or (outcome.cause == "disk" and not outcome.node):
             raise SchussError(f"{outcome.error}. The journal is intact, and the same command goes on.")
         if outcome.cause == "shared file":
             raise SchussError(

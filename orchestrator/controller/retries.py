@@ -30,12 +30,14 @@ class RetryPolicy:
 
     def runs_again(self, trial: Trial, outcome: Outcome) -> bool:
         """Take the end of an attempt, and return whether its trial gets another one."""
-        if outcome.node and outcome.cause in ("disk", "gpu"):
+        if outcome.node and outcome.cause in ("disk", "gpu", "no worker"):
             self._faults[outcome.node].append(trial.number)
             self.last_fault = (outcome.error or "").rstrip(".")
             if self._faults[outcome.node].count(trial.number) == _FAULTS_TO_GIVE_UP:
                 raise self.no_good_node()
-            return outcome.cause == "disk" and self._may_blame_disk(trial, outcome.node)
+            if outcome.cause == "disk":
+                return self._may_blame_disk(trial, outcome.node)
+            return outcome.cause == "no worker"
         if outcome.cause in ("lost", "memory"):
             return trial.losses_in_place < self._retries
         if outcome.node and len(self._faults.get(outcome.node, ())) < _FAULTS_TO_AVOID_A_NODE:

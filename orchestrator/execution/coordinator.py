@@ -14,7 +14,7 @@ from schuss.orchestrator.errors import SchussError
 from schuss.orchestrator.execution.custom_search import CustomSearch
 from schuss.orchestrator.execution.progress import Progress
 from schuss.orchestrator.execution.search import BuiltInSearch
-from schuss.orchestrator.model.messages import Assignment, Batch, Outcome, Question
+from schuss.orchestrator.model.messages import Assignment, Batch, Question
 from schuss.orchestrator.model.pauses import pause_meter
 from schuss.orchestrator.storage import added_configs
 from schuss.orchestrator.storage.storage import Recorder
@@ -93,14 +93,6 @@ class Coordinator:
                 answer(self.controller.time.seconds_left)
             if batch.outcome:
                 self._avoid_bad_nodes()
-
-    def lose(self, number: int, reason: str, is_memory: bool = False) -> None:
-        """Record that a worker is gone.
-
-        Ray's memory monitor may hit the innocent, so its victims are retried too.
-        """
-        outcome = Outcome("failed", "memory" if is_memory else "lost", reason)
-        self.receive(number, Batch(outcome=outcome), answer=lambda _: None)
 
     def tick(self) -> None:
         """Do what depends on time. Tune calls this at least ten times a second."""

@@ -84,19 +84,17 @@ class Host:
         return Start(folder.resumed_from or 0, ray.util.get_node_ip_address(), gpus)
 
     def locate(self, outcome: Outcome) -> Outcome:
-        """Name this node in an outcome, unless a full disk there is that of the study's own storage."""
-        if outcome.cause != "disk" or not self._is_storage_full():
-            outcome.node = ray.get_runtime_context().get_node_id()
-            if outcome.cause in ("disk", "gpu"):
-                outcome.error = f"on node {ray.util.get_node_ip_address()}, {outcome.error}"
+        """Name this node in an outcome, and return that."""
+        outcome.node = ray.get_runtime_context().get_node_id()
+        if outcome.cause in ("disk", "gpu"):
+            outcome.error = f"on node {ray.util.get_node_ip_address()}, {outcome.error}"
         return outcome
 
     def outcome_of(self, error: OSError) -> Outcome:
         """Return the outcome of an attempt whose files this worker could not read or write."""
-        if isinstance(error, RayTaskError):  # the driver's file server raised it
-            return Outcome(
-                "failed", "disk", f"the study's storage cannot keep a trial's files: {error.cause}"
-            )
+        if isinstance(error, RayTaskError) or self._is_storage_full():  # the first is from the file server
+            cause = getattr(error, "cause", error)
+            return Outcome("failed", "storage", f"the study's storage cannot keep a trial's files: {cause}")
         return self.locate(Outcome("failed", "disk", f"a trial's files cannot be kept: {error}"))
 
     def _is_storage_full(self) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 
 import ray
 from ray import tune
-from ray.exceptions import OutOfMemoryError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
@@ -28,7 +28,7 @@ from schuss.orchestrator.execution.capacity import selector_avoiding
 from schuss.orchestrator.execution.coordinator import Coordinator
 from schuss.orchestrator.execution.host import Plan
 from schuss.orchestrator.execution.worker import CHDIR_VARIABLE, PREEMPTION_VARIABLE, Worker
-from schuss.orchestrator.model.messages import Assignment
+from schuss.orchestrator.model.messages import Assignment, Batch, Outcome
 
 _MOST_IDLE_STEPS = 100  # about ten seconds
 _TUNE_SETTINGS = {
@@ -130,13 +130,9 @@ class _WorkerPool(_Unsaved, FIFOScheduler):
                 self._running[worker] = self._queue.popleft().number
         if worker not in self._running:
             return
-        if isinstance(error, RayTaskError):
-            reason = f"its worker failed with {error.cause!r}"
-        elif isinstance(error, OutOfMemoryError):
-            reason = "its node ran out of memory, and Ray ended it"
-        else:
-            reason = "its node or its Ray worker died"
-        self.coordinator.lose(self._running.pop(worker), reason, isinstance(error, OutOfMemoryError))
+        self.coordinator.receive(
+            self._running.pop(worker), Batch(outcome=_outcome_of(worker, error)), lambda _: None
+        )
 
     def choose_trial_to_run(self, tune_controller: Any) -> None:
         """Cancel the newest pending workers if others have taken their attempts. Tune starts the rest."""
@@ -244,6 +240,25 @@ def _remove_placement_group(worker: Trial) -> None:
     """Kill a worker that has not yet sent its handle. Tune would wait until it has started."""
     with suppress(ValueError):  # Tune has not yet made the group, or has removed it
         ray.util.remove_placement_group(ray.util.get_placement_group(worker.config["placement_group"]))
+
+
+def _outcome_of(worker: Trial, error: BaseException | None) -> Outcome:
+    """Return the outcome of the attempt that a dead worker had, or would have got."""
+    if isinstance(error, RayTaskError):
+        return Outcome("failed", "lost", f"its worker failed with {error.cause!r}")
+    if isinstance(error, OutOfMemoryError):  # Ray's memory monitor may hit the innocent
+        return Outcome("failed", "memory", "its node ran out of memory, and Ray ended it")
+    if isinstance(error, RayActorError) and error.actor_init_failed and (node := _node_of(worker)):
+        reason = str(error).strip().rpartition("\n")[2]
+        return Outcome("failed", "no worker", f"node {node[:8]} cannot start a worker: {reason}", node=node)
+    return Outcome("failed", "lost", "its node or its Ray worker died")
+
+
+def _node_of(worker: Trial) -> str | None:
+    """Return the id of the node on which a worker was placed."""
+    groups = ray.util.placement_group_table().values()
+    mine = (group for group in groups if group["name"] == worker.config["placement_group"])
+    return next((group["bundles_to_node_id"].get(0) for group in mine), None)
 
 
 def _error_of(worker: Trial) -> BaseException | None:

@@ -221,7 +221,7 @@ class History:
                 self._rewind(trial, record["reports"])
             case "lost":
                 trial.lost_attempts += 1
-                trial.losses_in_place += record.get("cause") != "disk"  # which counts against its node
+                trial.losses_in_place += record.get("cause") not in ("disk", "no worker")  # a node's faults
             case "reopen":
                 self.trial_seconds -= trial.seconds
                 trial.reopen()

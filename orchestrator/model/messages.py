@@ -17,7 +17,9 @@ Cause = Literal[
     "no metric",
     "no end",
     "import",
-    "disk",
+    "storage",  # the study's own is full
+    "disk",  # of the worker
+    "no worker",  # its node cannot start one
     "gpu",
     "shared file",
     "lost",
@@ -116,7 +118,7 @@ class Outcome:
     outputs: dict[str, int] = field(default_factory=dict)  # how many files each folder of outputs holds
     output_digests: dict[str, str] = field(default_factory=dict)  # of the largest outputs, by path
     usage: dict[str, float] = field(default_factory=dict)
-    node: str | None = None  # the id of the node that it ran on; None if the study's storage is at fault
+    node: str | None = None  # the id of the node that it ran on
 
 
 @dataclass(frozen=True)

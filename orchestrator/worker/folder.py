@@ -59,6 +59,8 @@ def stamps_of(folder: Path | str, above: tuple[int, ...] = ()) -> Stamps:
 class TrialFolder:
     """The folder of one trial in a storage that the worker can write to directly."""
 
+    is_in_storage = True
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.artifacts = path / ARTIFACTS
@@ -176,6 +178,8 @@ class TrialFolder:
 
 class MirroredFolder(TrialFolder):
     """A folder on the worker's own disk, which is copied to the storage."""
+
+    is_in_storage = False
 
     def __init__(self, path: Path, storage: Files, key: str) -> None:
         super().__init__(path)

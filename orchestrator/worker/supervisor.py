@@ -333,7 +333,10 @@ class Supervisor:
         if outcome.state == "failed" and outcome.cause != "lost":
             for path in (self._folder.path, self._attempt.working.path):
                 if shutil.disk_usage(path).free < _FULL_DISK_BYTES:
-                    return Outcome("failed", "disk", f"the disk of {path} is full")
+                    is_storage = path == self._folder.path and self._folder.is_in_storage
+                    return Outcome(
+                        "failed", "storage" if is_storage else "disk", f"the disk of {path} is full"
+                    )
         # The outputs of a trial that was cut off may be torn, and their last copy is not.
         if self._attempt.is_leader and outcome.cause != "lost":
             outcome.outputs, outcome.output_digests = self._outputs.move()

@@ -261,8 +261,9 @@ def test_a_disk_fault_counts_against_its_node_until_it_follows_the_trial_everywh
 
 def test_a_full_storage_ends_the_study_and_no_trial(tmp_path):
     world = World(tmp_path, 0)
+    number = world.controller.assign(1).number
     with pytest.raises(SchussError, match="The journal is intact"):
-        fail_on(world, None)
+        world.controller.receive(number, Batch(outcome=Outcome("failed", "storage", "no room", node="a")))
     assert list(world.history.unfinished) == [0]
 
 

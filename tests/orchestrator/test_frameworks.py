@@ -32,7 +32,6 @@ SHARED = """
     def preempt(kind):
         if not (mark := Path(os.environ["NOTES"], kind + ".killed")).exists():
             mark.touch()
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             os.kill(os.getpid(), signal.SIGTERM)
 """
 LIGHTNING = """

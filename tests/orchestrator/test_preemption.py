@@ -1,5 +1,6 @@
 """Studies on real hosts that are drained, have a full disk or are suspended."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 from hosts import ray_hosts
-from workspace import Workspace, wait_for
+from workspace import SCHUSS, Workspace, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -97,6 +98,30 @@ def test_a_node_with_a_full_disk_is_left_out_and_costs_no_trial(on_head, hosts, 
     assert [(trial.state, trial.attempts[-1].node) for trial in on_head.trials()] == [
         ("completed", good.ip)
     ] * 4
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_full_storage_stops_the_study_and_fails_no_trial(on_head, hosts, is_shared):
+    code = """
+        import os, pathlib
+
+        def fit(config):
+            pathlib.Path(os.environ["SCHUSS_CHECKPOINT"], "model").write_bytes(bytes(30 * 2**20))
+            return 1
+    """
+    on_head.write(code)
+    script = """
+        cd "$0" && cp -r .schuss ../kept && mount -t tmpfs -o size=20m none .schuss && cp ../kept/* .schuss
+        "$@"; cp -r .schuss ../full && umount .schuss && cp -r ../full/* .schuss
+    """
+    done = subprocess.run(
+        hosts.head.command("sh", "-c", script, on_head.folder, *SCHUSS, "run", on_head.file),
+        env=os.environ | ({} if is_shared else hosts.driver_env),
+        capture_output=True,
+        text=True,
+    )
+    assert "The journal is intact" in done.stderr
+    assert ([trial.state for trial in on_head.trials()], events(on_head, "lost")) == (["running"], [])
 
 
 def test_a_suspended_machine_charges_the_pause_to_no_limit(on_head, hosts, tmp_path):

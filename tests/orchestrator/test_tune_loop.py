@@ -35,16 +35,15 @@ def test_on_a_busy_cluster_one_worker_runs_all_trials_in_order(workspace, monkey
     wait_for(lambda: {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"})
 
 
-def test_workers_that_cannot_start_end_the_study(workspace, monkeypatch):
+def test_workers_that_cannot_start_end_the_study_and_no_trial(workspace, monkeypatch):
     class Broken(tune_loop.Worker):
         def setup(self, config):
             raise ImportError("this node lacks a library")
 
     monkeypatch.setattr(tune_loop, "Worker", Broken)
-    with pytest.raises(SchussError):
-        Study(workspace.write("def fit(config): return 1", trials=1, retries=1).file).run(quiet=True)
-    ((state, error),) = ((trial.state, trial.error) for trial in workspace.trials())
-    assert (state, error) == ("failed", "its node or its Ray worker died")
+    with pytest.raises(SchussError, match="cannot start a worker: ImportError: this node lacks a library"):
+        Study(workspace.write("def fit(config): return 1", trials=1).file).run(quiet=True)
+    assert [trial.state for trial in workspace.trials()] == ["running"]
 
 
 @pytest.mark.parametrize("version", ["2.51.2", "2.62.0", "3.0.0.dev0"])
