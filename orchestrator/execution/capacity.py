@@ -14,7 +14,8 @@ from schuss.orchestrator.model.settings import Resources, Settings
 
 _REFRESH_SECONDS = 2.0
 _POLL_SECONDS = 0.2
-_AUTOSCALER_SECONDS = 15.0  # three of its rounds
+_REPORT_SECONDS = 15.0  # three rounds of an autoscaler, after which the cluster is taken to have none
+_VERDICT_SECONDS = 60.0
 _MOST_BAD_NODES = 5  # with no good one; further new nodes would have the same fault
 
 
@@ -59,7 +60,7 @@ class Capacity:
 
     def check(self) -> None:
         """Raise if no node fits a trial and none can be added, since Tune would wait for one forever."""
-        self._wait_until(lambda: bool(self.slots or self._autoscaler))  # a new cluster has yet to report
+        self._wait_until(lambda: bool(self.slots or self._autoscaler), _REPORT_SECONDS)
         if self.slots or (self._can_grow and not self._is_trial_refused()):
             return
         largest = {name: max(node.get(name, 0) for node in self._nodes) for name in self._bundle}
@@ -113,6 +114,10 @@ class Capacity:
         return bool(self._autoscaler and self._autoscaler.may_add_nodes)
 
     @property
+    def _is_adding(self) -> bool:
+        return bool(self._autoscaler and self._autoscaler.is_adding)
+
+    @property
     def _bundles(self) -> list[dict[str, float]]:
         return [self._bundle] * self._settings.resources.workers
 
@@ -126,17 +131,13 @@ class Capacity:
             return False
         group = ray.util.placement_group(self._bundles)
         try:
-            self._wait_until(
-                lambda: bool(
-                    self.slots or self._is_refused or (self._autoscaler and self._autoscaler.is_adding)
-                )
-            )
+            self._wait_until(lambda: bool(self.slots) or self._is_refused or self._is_adding, _VERDICT_SECONDS)
         finally:
             ray.util.remove_placement_group(group)
         return self._is_refused and not self.slots
 
-    def _wait_until(self, condition: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + _AUTOSCALER_SECONDS
+    def _wait_until(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         while not condition() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
             self._refresh()
@@ -148,7 +149,7 @@ class Capacity:
         before, self.slots = self.slots, workers // self._settings.resources.workers
         if self._autoscaler is None or self._can_grow:
             self._autoscaler = autoscaler_report() or self._autoscaler
-        self._has_grown |= self.slots > before or bool(self._autoscaler and self._autoscaler.is_adding)
+        self._has_grown |= self.slots > before or self._is_adding
         self._next_refresh = time.monotonic() + _REFRESH_SECONDS
 
 

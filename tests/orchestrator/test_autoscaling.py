@@ -73,6 +73,7 @@ def study_on(tmp_path, empty_store):
             "RAY_enable_autoscaler_v2": str(version - 1),
             "RAY_CLOUD_INSTANCE_ID": HEAD_ID,
             "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID,
+            **({} if config else {"RAY_NODE_TYPE_NAME": "headgroup"}),
         }
         options = [f"--autoscaling-config={tmp_path}/cluster.yaml"] * bool(config)
         with ray_hosts(workers=0, env=env, head_options=options) as hosts, hosts.head.entered():
