@@ -135,7 +135,7 @@ class TrialFolder:
             return False
         with self._changing:
             self.checkpoints.mkdir(exist_ok=True)
-            self.drop_checkpoints({number} & set(self.checkpoint_numbers()))
+            self.drop_checkpoints([number])
             partial.rename(self.checkpoints / str(number))
         return True
 
@@ -159,7 +159,7 @@ class TrialFolder:
     def drop_checkpoints(self, numbers: Iterable[int]) -> None:
         """Remove checkpoints."""
         with self._changing:
-            for number in numbers:
+            for number in set(numbers) & set(self.checkpoint_numbers()):  # another thread may have been first
                 # Renamed first, so that a kill cannot leave half of one to resume from.
                 self._scratch.mkdir(exist_ok=True)
                 shutil.rmtree((self.checkpoints / str(number)).rename(self._scratch / uuid.uuid4().hex))
