@@ -131,7 +131,9 @@ class Capacity:
             return False
         group = ray.util.placement_group(self._bundles)
         try:
-            self._wait_until(lambda: bool(self.slots) or self._is_refused or self._is_adding, _VERDICT_SECONDS)
+            self._wait_until(
+                lambda: bool(self.slots) or self._is_refused or self._is_adding, _VERDICT_SECONDS
+            )
         finally:
             ray.util.remove_placement_group(group)
         return self._is_refused and not self.slots
