@@ -15,7 +15,8 @@ from schuss.orchestrator.errors import Interrupted, SchussError
 from schuss.orchestrator.execution.custom_search import CustomSearch
 from schuss.orchestrator.execution.progress import Progress
 from schuss.orchestrator.execution.search import BuiltInSearch
-from schuss.orchestrator.model.messages import Assignment, Batch, Outcome, Question
+from schuss.orchestrator.model.messages import Assignment, Batch, Question
+from schuss.orchestrator.model.pauses import pause_meter
 from schuss.orchestrator.model.trial import Trial
 from schuss.orchestrator.storage import added_configs
 from schuss.orchestrator.storage.storage import Recorder
@@ -31,6 +32,13 @@ class Slots(Protocol):
     @property
     def limit(self) -> int:
         """The number of trials to keep active."""
+
+    @property
+    def has_only_bad_nodes(self) -> bool:
+        """Whether no trial can be placed for the nodes that are left out."""
+
+    def avoid(self, nodes: frozenset[str]) -> None:
+        """Leave these nodes out."""
 
 
 class OutOfTime(SchussError):
@@ -55,7 +63,9 @@ class Coordinator:
             make_search=lambda: search(study, recorder.history),
             listener=self,
             remove=lambda key: self.when_durable(partial(self._remover.submit, self._files.remove, key)),
+            paused=pause_meter(time.time).paused_seconds,
         )
+        self.avoided_nodes: frozenset[str] = frozenset()
         self.controller.add(added_configs.read_new(self._files, recorder.history.added))
         self._reading: Future[dict[str, Any]] | None = None
         self._next_reading = 0.0
@@ -81,14 +91,10 @@ class Coordinator:
                 answer(goes_on)
             elif batch.question is Question.RUN_ID:
                 self._tracker.when_tracked(number, answer)
-
-    def lose(self, number: int, reason: str, is_memory: bool = False) -> None:
-        """Record that a worker is gone.
-
-        Ray's memory monitor may hit the innocent, so its victims are retried too.
-        """
-        outcome = Outcome("failed", "memory" if is_memory else "lost", reason)
-        self.receive(number, Batch(outcome=outcome), answer=lambda _: None)
+            elif batch.question is Question.TIME_LEFT:
+                answer(self.controller.time.seconds_left)
+            if batch.outcome:
+                self._avoid_bad_nodes()
 
     def when_durable(self, action: Callable[[], object]) -> None:
         """Call `action` once no kill can lose what has been recorded so far."""
@@ -107,8 +113,10 @@ class Coordinator:
         """Do what depends on time. Tune calls this at least ten times a second."""
         controller, has_advanced = self.controller, False
         with self._halting():
+            controller.record_pause()
             has_advanced = self._recorder.poll()
             self._tracker.poll()
+            self._raise_without_good_node()
         self._look_for_added()
         self._note_trouble()
         if controller.started:
@@ -146,6 +154,19 @@ class Coordinator:
         elif self._is_in_trouble and not trouble:
             self._progress.notice(f"{storage.address} can be reached again.")
         self._is_in_trouble = bool(trouble)
+
+    def _avoid_bad_nodes(self) -> None:
+        retries, before = self.controller.retries, self.avoided_nodes
+        self.avoided_nodes = retries.avoided_nodes
+        if self.avoided_nodes != before:
+            self._slots.avoid(self.avoided_nodes)
+            self._raise_without_good_node()
+        if self.avoided_nodes - before:
+            self._progress.notice(f"A node gets no more trials in this run: {retries.last_fault}.")
+
+    def _raise_without_good_node(self) -> None:
+        if self._slots.has_only_bad_nodes:
+            raise self.controller.retries.no_good_node()
 
     def _look_for_added(self) -> None:
         if self._reading and self._reading.done():

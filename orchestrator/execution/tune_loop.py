@@ -11,23 +11,25 @@ import uuid
 import warnings
 from collections import Counter, deque
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray import tune
-from ray.exceptions import OutOfMemoryError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from schuss.orchestrator.environment import variables
 from schuss.orchestrator.execution import tune_internals
+from schuss.orchestrator.execution.capacity import selector_avoiding
 from schuss.orchestrator.execution.coordinator import Coordinator
 from schuss.orchestrator.execution.host import Plan
-from schuss.orchestrator.execution.worker import CHDIR_VARIABLE, Worker
-from schuss.orchestrator.model.messages import Assignment
+from schuss.orchestrator.execution.worker import CHDIR_VARIABLE, PREEMPTION_VARIABLE, Worker
+from schuss.orchestrator.model.messages import Assignment, Batch, Outcome
 
 _MOST_IDLE_STEPS = 100  # about ten seconds
 _TUNE_SETTINGS = {
@@ -39,6 +41,7 @@ _TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output ignores verbose=0
     "TUNE_RESULT_BUFFER_LENGTH": "1",
     CHDIR_VARIABLE: "0",
+    PREEMPTION_VARIABLE: "1",
 }
 # Tune hands this on to its workers. A cluster may have turned it off for its other jobs.
 _TRAIN_SETTINGS = {"RAY_TRAIN_V2_ENABLED": "1"}
@@ -57,8 +60,10 @@ class _Unsaved:
 class _WorkerPool(_Unsaved, FIFOScheduler):
     """Tune's scheduler. It hands the coordinator's attempts to Tune's workers, and their results back."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
+    def __init__(self, coordinator: Coordinator, is_distributed: bool) -> None:
         super().__init__()
+        self._is_distributed = is_distributed  # if so, its workers only direct trials that run elsewhere
+        self._nodes: dict[Trial, str] = {}  # the ids of the nodes on which the workers have started
         self._is_patched = False
         self.coordinator = coordinator
         self._queue: deque[Assignment] = deque()  # attempts that wait for a worker, the oldest first
@@ -66,6 +71,11 @@ class _WorkerPool(_Unsaved, FIFOScheduler):
         self._actors: dict[Trial, Any] = {}  # the handles of the workers that have started
         self._running: dict[Trial, int] = {}  # the number of the study's trial that each of them runs
         self._idle: Counter[Trial] = Counter()  # for how many steps each of the others has had nothing to run
+
+    @property
+    def avoided_nodes(self) -> frozenset[str]:
+        """The nodes on which no worker may run."""
+        return frozenset() if self._is_distributed else self.coordinator.avoided_nodes
 
     def needs_worker(self) -> bool:
         """Return whether more attempts are waiting than workers are idle or on their way."""
@@ -83,7 +93,7 @@ class _WorkerPool(_Unsaved, FIFOScheduler):
         """Take the result of a worker's step, and stop the worker if it has nothing more to do."""
         if "actor" in result:
             self._pending.remove(trial)
-            self._actors[trial] = result["actor"]
+            self._actors[trial], self._nodes[trial] = result["actor"], result["node"]
         elif trial in self._running:
             if (batch := result.get("batch")) is None:
                 self._lose(trial, None)  # the call to `assign` has failed
@@ -96,13 +106,16 @@ class _WorkerPool(_Unsaved, FIFOScheduler):
             del self._running[trial]
         self._fill_queue()
         idle_steps = self._idle.pop(trial, 0)
+        if self._nodes[trial] in self.avoided_nodes:
+            del self._actors[trial]
+            return self.STOP
         if not self._queue:
             if idle_steps < _MOST_IDLE_STEPS and not self.coordinator.controller.reason_to_end:
                 self._idle[trial] = idle_steps + 1  # the searcher has paused, and a new worker takes seconds
                 return self.CONTINUE
             del self._actors[trial]
             return self.STOP
-        assignment = self._queue.popleft()
+        assignment = replace(self._queue.popleft(), avoided_nodes=self.coordinator.avoided_nodes)
         self._running[trial] = assignment.number
         self._actors[trial].assign.remote(assignment)  # Ray runs this before the next step
         return self.CONTINUE
@@ -120,13 +133,9 @@ class _WorkerPool(_Unsaved, FIFOScheduler):
                 self._running[worker] = self._queue.popleft().number
         if worker not in self._running:
             return
-        if isinstance(error, RayTaskError):
-            reason = f"its worker failed with {error.cause!r}"
-        elif isinstance(error, OutOfMemoryError):
-            reason = "its node ran out of memory, and Ray ended it"
-        else:
-            reason = "its node or its Ray worker died"
-        self.coordinator.lose(self._running.pop(worker), reason, isinstance(error, OutOfMemoryError))
+        self.coordinator.receive(
+            self._running.pop(worker), Batch(outcome=_outcome_of(worker, error)), lambda _: None
+        )
 
     def choose_trial_to_run(self, tune_controller: Any) -> None:
         """Cancel the newest pending workers if others have taken their attempts. Tune starts the rest."""
@@ -157,7 +166,8 @@ class _Searcher(_Unsaved, Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         if self._pool.needs_worker():
-            return {"placement_group": f"schuss-{uuid.uuid4().hex}"}
+            selector = selector_avoiding(self._pool.avoided_nodes)
+            return {"placement_group": f"schuss-{uuid.uuid4().hex}", "selector": selector}
         coordinator = self._pool.coordinator
         if not coordinator.is_done and not coordinator.controller.active:
             coordinator.tick()  # with no worker, Tune asks only its searcher and not its stopper
@@ -197,10 +207,12 @@ def run_on_tune(coordinator: Coordinator, plan: Plan) -> None:
     class StudyWorker(Worker):
         @classmethod
         def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-            return tune.PlacementGroupFactory([bundle], name=config.get("placement_group", ""))
+            selector = config.get("selector")
+            where: dict[str, Any] = {"bundle_label_selector": [selector]} if selector else {}
+            return tune.PlacementGroupFactory([bundle], name=config.get("placement_group", ""), **where)
 
     StudyWorker.plan = ray.put(plan)
-    pool = _WorkerPool(coordinator)
+    pool = _WorkerPool(coordinator, is_distributed)
     with (
         tempfile.TemporaryDirectory(prefix="schuss-") as scratch,
         variables(_TUNE_SETTINGS | (_TRAIN_SETTINGS if is_distributed else {})),
@@ -231,6 +243,25 @@ def _remove_placement_group(worker: Trial) -> None:
     """Kill a worker that has not yet sent its handle. Tune would wait until it has started."""
     with suppress(ValueError):  # Tune has not yet made the group, or has removed it
         ray.util.remove_placement_group(ray.util.get_placement_group(worker.config["placement_group"]))
+
+
+def _outcome_of(worker: Trial, error: BaseException | None) -> Outcome:
+    """Return the outcome of the attempt that a dead worker had, or would have got."""
+    if isinstance(error, RayTaskError):
+        return Outcome("failed", "lost", f"its worker failed with {error.cause!r}")
+    if isinstance(error, OutOfMemoryError):  # Ray's memory monitor may hit the innocent
+        return Outcome("failed", "memory", "its node ran out of memory, and Ray ended it")
+    if isinstance(error, RayActorError) and error.actor_init_failed and (node := _node_of(worker)):
+        reason = str(error).strip().rpartition("\n")[2]
+        return Outcome("failed", "no worker", f"node {node[:8]} cannot start a worker: {reason}", node=node)
+    return Outcome("failed", "lost", "its node or its Ray worker died")
+
+
+def _node_of(worker: Trial) -> str | None:
+    """Return the id of the node on which a worker was placed."""
+    groups = ray.util.placement_group_table().values()
+    mine = (group for group in groups if group["name"] == worker.config["placement_group"])
+    return next((group["bundles_to_node_id"].get(0) for group in mine), None)
 
 
 def _error_of(worker: Trial) -> BaseException | None:

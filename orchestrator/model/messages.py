@@ -18,7 +18,10 @@ Cause = Literal[
     "no metric",
     "no end",
     "import",
-    "disk",
+    "storage",  # the study's own is full
+    "disk",  # of the worker
+    "no worker",  # its node cannot start one
+    "gpu",
     "shared file",
     "lost",
     "memory",
@@ -86,6 +89,7 @@ class Assignment:
     time_left: TimeLeft = TimeLeft()
     batch_seconds: float = 1.0  # how long a report may wait for others to travel with
     needs_receipts: bool = False  # whether a batch that the controller has taken may still be lost
+    avoided_nodes: frozenset[str] = frozenset()  # the ids of those that it must not run on
 
     @property
     def recorded_count(self) -> int:
@@ -98,6 +102,7 @@ class Question(Enum):
 
     GO_ON = auto()  # a bool
     RUN_ID = auto()  # the id of the trial's MLflow run, or None if MLflow cannot be reached
+    TIME_LEFT = auto()  # the seconds that are left of the study's time budget
 
 
 @dataclass
@@ -116,6 +121,7 @@ class Outcome:
     outputs: dict[str, int] = field(default_factory=dict)  # how many files each folder of outputs holds
     output_digests: dict[str, str] = field(default_factory=dict)  # of the largest outputs, by path
     usage: dict[str, float] = field(default_factory=dict)
+    node: str | None = None  # the id of the node that it ran on
 
 
 @dataclass(frozen=True)

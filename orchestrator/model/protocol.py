@@ -37,6 +37,7 @@ class TrialInfo(NamedTuple):
     working_folder: str
     private_root: str | None  # the working folder's copy of the file system; None if trials share theirs
     masker: Masker
+    nvidia_devices: int = 0  # of this machine, if the trial's torch must be able to use its GPU
 
 
 class Call(NamedTuple):
@@ -128,3 +129,4 @@ class Finished(NamedTuple):
     is_import_error: bool = False
     usage: dict[str, float] | None = None
     stays: bool = False  # whether the process waits for another trial
+    is_gpu_error: bool = False

@@ -59,6 +59,8 @@ def stamps_of(folder: Path | str, above: tuple[int, ...] = ()) -> Stamps:
 class TrialFolder:
     """The folder of one trial in a storage that the worker can write to directly."""
 
+    is_in_storage = True
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.artifacts = path / ARTIFACTS
@@ -133,7 +135,7 @@ class TrialFolder:
             return False
         with self._changing:
             self.checkpoints.mkdir(exist_ok=True)
-            self.drop_checkpoints({number} & set(self.checkpoint_numbers()))
+            self.drop_checkpoints([number])
             partial.rename(self.checkpoints / str(number))
         return True
 
@@ -157,7 +159,7 @@ class TrialFolder:
     def drop_checkpoints(self, numbers: Iterable[int]) -> None:
         """Remove checkpoints."""
         with self._changing:
-            for number in numbers:
+            for number in set(numbers) & set(self.checkpoint_numbers()):  # another thread may have been first
                 # Renamed first, so that a kill cannot leave half of one to resume from.
                 self._scratch.mkdir(exist_ok=True)
                 shutil.rmtree((self.checkpoints / str(number)).rename(self._scratch / uuid.uuid4().hex))
@@ -176,6 +178,8 @@ class TrialFolder:
 
 class MirroredFolder(TrialFolder):
     """A folder on the worker's own disk, which is copied to the storage."""
+
+    is_in_storage = False
 
     def __init__(self, path: Path, storage: Files, key: str) -> None:
         super().__init__(path)

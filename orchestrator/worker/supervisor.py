@@ -39,7 +39,9 @@ class Supervisor:
         self._attempt, self._task = attempt, attempt.task
         self._folder, self._process = attempt.folder, attempt.process
         self._outbox = Outbox(start, attempt.assignment.batch_seconds)
-        self._limits = Limits(attempt.task, attempt.assignment.time_left, self._process.processes)
+        self._limits = Limits(
+            attempt.task, attempt.assignment.time_left, self._process.processes, self._outbox
+        )
         self._order = SaveOrder()
         config_file = attempt.task.command.config_file if attempt.task.command else None
         self._outputs = OutputKeeper(attempt.working, attempt.folder, attempt.masker, config_file)
@@ -119,6 +121,7 @@ class Supervisor:
         except ValueError as error:
             return Outcome("failed", error=str(error))
         try:
+            self._attempt.take_preemption()  # which an earlier trial may have left
             if self._output:
                 self._checkpoints.output_read_at = time.time()
             self._process.launch()
@@ -224,7 +227,7 @@ class Supervisor:
             self._outbox.note_position(reports.count, reports.scored)
         if not reports.ending and reports.is_at_milestone and not self._outbox.ask(Question.GO_ON):
             reports.ending = Outcome("stopped", "early stopping")
-        if not reports.ending and self._limits.is_out_of_time and not reports.has_reached_end:
+        if not reports.ending and not reports.has_reached_end and self._limits.is_out_of_time():
             reports.ending = Outcome("stopped", "time budget")
         self._order.note_report(time.time())
         return True
@@ -316,6 +319,13 @@ class Supervisor:
         reports, finished = self._reports, self._finished
         self._read_output(is_final=True)
         has_ended_itself = (finished and not finished.error) or (self._task.command and status == 0)
+        if finished and finished.is_gpu_error:
+            return Outcome("failed", "gpu", finished.error)
+        is_over = reports.ending or self._is_ended_by_us or (has_ended_itself and reports.has_reached_end)
+        if not is_over and (preemption := self._attempt.take_preemption()):
+            if self._attempt.is_leader and (finished or (status or 0) >= 0):  # else a save may be cut short
+                self._checkpoints.on_error(has_reached_end=False)
+            return preemption
         if has_ended_itself and not (self._task.command and self._is_ended_by_us):
             count = reports.count
             reports.conclude(finished.returned if finished else None)
@@ -356,7 +366,10 @@ class Supervisor:
         if outcome.state == "failed" and outcome.cause != "lost":
             for path in (self._folder.path, self._attempt.working.path):
                 if shutil.disk_usage(path).free < _FULL_DISK_BYTES:
-                    return Outcome("failed", "disk", f"the disk of {path} is full")
+                    is_storage = path == self._folder.path and self._folder.is_in_storage
+                    return Outcome(
+                        "failed", "storage" if is_storage else "disk", f"the disk of {path} is full"
+                    )
         # The outputs of a trial that was cut off may be torn, and their last copy is not.
         if self._attempt.is_leader and outcome.cause != "lost":
             may_resume = self._has_checkpoint and (
