@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
+from recording import recording
 from workspace import free_port
 
 from schuss.cluster import launcher
@@ -77,8 +78,8 @@ def test_a_command_without_a_cluster_asks_for_one(laptop, command):
 
 def record_run(study):
     """Store a study that has one run and no trials."""
-    with storage_of(study).locked(), storage_of(study).recording() as recorder:
-        recorder.record("run", settings=study.settings.to_record(), commit=None)
+    with recording(study):
+        pass
 
 
 def test_the_later_of_a_local_run_and_a_submission_is_shown(laptop, monkeypatch):
