@@ -2,6 +2,7 @@
 
 import mlflow
 import numpy as np
+import pytest
 from trial_code import RESUMABLE
 
 TUNE_FUNCTION = """
@@ -57,6 +58,7 @@ def test_a_tune_function_reports_and_saves(workspace):
     assert (trial.state, trial.epochs, trial.end["checkpoint"]) == ("completed", 2, 2)
 
 
+@pytest.mark.slow
 def test_a_trial_of_two_workers_runs_and_a_crash_of_one_fails_it(workspace):
     space = {"x": {"type": "choice", "values": [0, 1]}}
     workspace.write(TWO_WORKERS, space=space, searcher="grid", parallel=1, resources={"workers": 2}).schuss()

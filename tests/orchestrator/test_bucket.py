@@ -50,6 +50,7 @@ def folder(tmp_path, bucket):
     return Workspace(tmp_path).write("def fit(config): pass", storage=bucket, name="é 1")
 
 
+@pytest.mark.slow
 def test_a_new_machine_resumes_from_the_bucket_alone(workspace, bucket, new_machine):
     (workspace.folder / "hold").touch()
     process = workspace.write(RESUMABLE, storage=bucket, trials=3, parallel=1).start()
@@ -246,7 +247,7 @@ def test_the_checkpoint_of_the_last_durable_report_outlives_later_ones(tmp_path,
         try:
             for epoch in (1, 2):
                 train(epoch)
-                wait_for(lambda: study.trials()[0].epochs == epoch)  # noqa: B023
+                wait_for(lambda: [trial.epochs for trial in study.trials()] == [epoch])  # noqa: B023
             proxy.decide = lambda request: SLOW_DOWN if is_segment(request) else None
             for epoch in (3, 4, 5):
                 train(epoch)

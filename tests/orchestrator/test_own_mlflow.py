@@ -179,6 +179,7 @@ def test_the_calls_of_a_function_land_in_its_run(workspace, users_own):
     assert [value for _, value in read_prior(workspace.study, 0)["trials"]] == [CURVE[-1]] * len(KINDS)
 
 
+@pytest.mark.slow
 def test_the_calls_of_a_command_are_kept_while_the_tracker_is_down(
     workspace, users_own, tmp_path, empty_store, monkeypatch
 ):

@@ -18,6 +18,7 @@ SUMS_OVER_ITS_WORKERS = """
 """
 
 
+@pytest.mark.slow
 def test_two_such_trials_run_at_once_and_a_weak_third_stops_early(workspace):
     workspace.write(
         SUMS_OVER_ITS_WORKERS,

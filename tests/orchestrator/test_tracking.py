@@ -140,6 +140,7 @@ def assert_has_what_it_logged_itself(workspace):
         assert files == {"own.txt", "weights", "schuss"}
 
 
+@pytest.mark.slow
 def test_a_server_behind_a_password(workspace, tmp_path, empty_store, monkeypatch):
     password = "hunter2-hunter2"
     with mlflow_server(tmp_path, f"sqlite:///{shutil.copy(empty_store, tmp_path)}", password) as server:
