@@ -85,6 +85,8 @@ def test_a_node_with_a_full_disk_is_left_out_and_costs_no_trial(on_head, hosts, 
         subprocess.run(host.command("mount", "-o", f"remount,nr_inodes={inodes}", scratch), check=True)
 
     bad, good = hosts.workers
+    # The study would make room by removing what earlier ones have left.
+    subprocess.run(bad.command("sh", "-c", 'rm -rf "$0"/schuss-*', scratch), check=True)
     used = subprocess.check_output(bad.command("df", "--output=iused", scratch), text=True).split()[1]
     limit_disk(bad, int(used) + 2)  # Python needs to find a temporary folder that takes a file
     try:
