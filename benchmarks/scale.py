@@ -86,7 +86,9 @@ def measure(slots: int, seconds: float, epochs: int, duration: float) -> None:
     worker = simulated_worker(cluster, epochs, actors)
 
     def receive_with_handle(pool, tune, trial, result):
-        return receive(pool, tune, trial, {"actor": actors[result["actor"]]} if "actor" in result else result)
+        if "actor" in result:
+            result = {"actor": actors[result["actor"]], "node": "simulated"}
+        return receive(pool, tune, trial, result)
 
     settings = {"time": duration, "parallel": slots, "resources": {"cpus": 0.0001}}
     with (
