@@ -132,7 +132,6 @@ class Coordinator:
             self._progress.refresh(running=len(controller.started))
 
     def close(self) -> None:
-        """Wait until the files that the controller has dropped are removed."""
         """Wait for the journal, and for the removal of the files that it has made needless."""
         self._reader.shutdown(wait=False)
         with self._halting():
